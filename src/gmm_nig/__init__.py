@@ -1,0 +1,1 @@
+"""Per-point uncertainty for segmentation models, in one pass."""

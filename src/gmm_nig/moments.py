@@ -1,0 +1,55 @@
+"""Weighted counts, means and scatters in float64, and the rule that merges them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+__all__ = ["Moments"]
+
+_TINY = 1e-300
+
+
+class Moments(NamedTuple):
+    """Sufficient statistics of M weighted sets of points.
+
+    Attributes:
+        count: n = Σ r, (M,).
+        mean: x̄ = Σ r·x / n, (M, D); zero for an empty set.
+        scatter: Σ r·(x − x̄)(x − x̄)ᵀ, (M, D, D), or only its diagonal, (M, D).
+    """
+
+    count: Tensor  # type: ignore[assignment]  # shadows tuple.count
+    mean: Tensor
+    scatter: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, weights: Tensor, *, full: bool) -> "Moments":
+        """Summarise finite points x, (*, N, D), under weights (*, N, K): K sets for each of *."""
+        x, weights = x.double(), weights.double().mT
+        count = weights.sum(-1)
+        mean = weights @ x / count.clamp_min(_TINY).unsqueeze(-1)
+        scatters = []
+        # Centring on each set's own mean keeps small spreads exact; one set at a time bounds memory.
+        for k in range(weights.shape[-2]):
+            deviation = x - mean[..., k : k + 1, :]
+            weighted = deviation * weights[..., k, :, None]
+            scatters.append(weighted.mT @ deviation if full else (weighted * deviation).sum(-2))
+        last = count.ndim - 1
+        scatter = torch.stack(scatters, last)
+        return cls(count.flatten(), mean.flatten(0, last), scatter.flatten(0, last))
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Pool two summaries: S = Sₐ + S_b + δδᵀ·nₐ·n_b / (nₐ + n_b), with δ = x̄_b − x̄ₐ."""
+        count = self.count + other.count
+        share = (other.count / count.clamp_min(_TINY)).unsqueeze(-1)
+        delta = other.mean - self.mean
+        scaled = delta * self.count.unsqueeze(-1) * share
+        full = self.scatter.ndim == 3
+        between = scaled.unsqueeze(-1) * delta.unsqueeze(-2) if full else scaled * delta
+        return Moments(count, self.mean + share * delta, self.scatter + other.scatter + between)
+
+    def weighted(self, factor: Tensor) -> "Moments":
+        """The same points with each set's weights multiplied by its factor, (M,)."""
+        per_set = factor.reshape(-1, *[1] * (self.scatter.ndim - 1))
+        return Moments(self.count * factor, self.mean, self.scatter * per_set)
