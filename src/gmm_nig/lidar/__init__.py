@@ -1,0 +1,1 @@
+"""LiDAR segmentation from files to a report. Readers and projection need no extra."""

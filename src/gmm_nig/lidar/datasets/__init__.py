@@ -1,0 +1,20 @@
+"""SemanticKITTI, nuScenes-lidarseg and plain folders of scans."""
+
+from gmm_nig.lidar.datasets.discovery import find_scans
+from gmm_nig.lidar.datasets.nuscenes import NUSCENES
+from gmm_nig.lidar.datasets.scans import Benchmark, Scan, read_points
+from gmm_nig.lidar.datasets.semantickitti import COMMON_CLASSES, FALLING_SNOW, SEMANTICKITTI
+
+__all__ = [
+    "BENCHMARKS",
+    "COMMON_CLASSES",
+    "FALLING_SNOW",
+    "NUSCENES",
+    "SEMANTICKITTI",
+    "Benchmark",
+    "Scan",
+    "find_scans",
+    "read_points",
+]
+
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (SEMANTICKITTI, NUSCENES)}
