@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-__all__ = ["check_labels", "labelled", "widen_labels"]
+__all__ = ["check_labels", "check_shapes", "labelled", "widen_labels"]
 
 
 def widen_labels(labels: Tensor) -> Tensor:
@@ -52,3 +52,13 @@ def check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> Tensor:
         f"Expected labels from 0 to {num_classes - 1} or ignore_index={ignore_index}, "
         f"received {value} ({int(stray.sum())} out of range in all). {remedy}"
     )
+
+
+def check_shapes(scores: Tensor, labels: Tensor) -> None:
+    """Refuse labels that are not one for each point of scores, (N, C) or (B, C, *)."""
+    if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
+        raise ValueError(
+            "Expected scores (N, C) with labels (N,), or (B, C, *) with (B, *), received "
+            f"{tuple(scores.shape)} with {tuple(labels.shape)}. "
+            "Put the classes on axis 1 of the scores, and give each point one label."
+        )

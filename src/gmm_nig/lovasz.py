@@ -1,0 +1,53 @@
+"""The slopes of the Jaccard loss's Lovász extension, which is linear once errors are ranked.
+
+Rank a class's errors from the largest down. Let G be its number of points, and let f of its own
+points and b of the others come before a given one. The Jaccard loss 1 − (G − f)/(G + b) grows by
+
+    1 / (G + b)                       at a point of the class,
+    (G − f) / ((G + b)(G + b + 1))    at any other, which is 0 after the class's last point.
+
+Reference: Berman, Triki and Blaschko, "The Lovász-Softmax loss" (2018).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+__all__ = ["slopes_on_device", "slopes_on_host"]
+
+
+def slopes_on_device(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+    """∂loss/∂p of each class, (C, N), from p − one-hot, (C, N), by one sort of fixed shape."""
+    order = torch.where(valid, residual.abs(), -1).argsort(dim=1, descending=True)
+    classes = torch.arange(len(residual), device=residual.device).unsqueeze(1)
+    own = ((labels == classes) & valid).gather(1, order)
+    remaining = own.sum(1, keepdim=True, dtype=torch.int32) - own.cumsum(1, dtype=torch.int32)
+    rank = torch.arange(1, own.shape[1] + 1, device=residual.device, dtype=torch.int32)
+    union = (remaining + rank).to(residual.dtype)
+    ranked = torch.where(own, -1, remaining / (union - 1).clamp_min(1)) / union
+    return torch.empty_like(residual).scatter(1, order, ranked)
+
+
+def slopes_on_host(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+    """The same for float32 on the CPU, sorting only the errors whose slope is not zero."""
+    targets = np.where(valid.numpy(), labels.numpy(), -1)
+    # Floats of one sign rank like their bits. Ignored points get 0, and so are never candidates.
+    errors = residual.numpy().view(np.int32) & np.where(targets < 0, 0, 0x7FFFFFFF).astype("i4")
+    slopes = np.zeros(errors.shape, np.float32)
+    for c in np.flatnonzero(np.bincount(targets + 1)[1:]):
+        own = targets == c
+        members = np.flatnonzero(own)
+        index = np.flatnonzero((errors[c] > errors[c].take(members).min()) | own)
+        # With the index in the low half, NumPy's vectorised sort does the work of an argsort.
+        keys = (~errors[c].take(index)).astype(np.int64)
+        keys <<= 32
+        keys |= index
+        keys.sort()
+        keys &= 0xFFFFFFFF
+        hits = np.flatnonzero(own.take(keys))
+        remaining = np.arange(len(hits), 0, -1, dtype=np.float32).repeat(np.diff(hits, prepend=-1))
+        before = remaining + np.arange(len(keys), dtype=np.float32)
+        ranked = remaining / (before * (before + 1))
+        ranked[hits] = -1 / before[hits]
+        slopes[c][keys] = ranked
+    return torch.from_numpy(slopes)
