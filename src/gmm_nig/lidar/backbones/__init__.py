@@ -4,8 +4,16 @@ from collections.abc import Callable
 
 from torch import nn
 
+from .rangeformer import RangeFormer
+from .rangevit import RangeViT
+from .salsanext import SalsaNext
 from .small import SmallNet
 
-__all__ = ["BACKBONES", "SmallNet"]
+__all__ = ["BACKBONES", "RangeFormer", "RangeViT", "SalsaNext", "SmallNet"]
 
-BACKBONES: dict[str, Callable[..., nn.Module]] = {"small": SmallNet}
+BACKBONES: dict[str, Callable[..., nn.Module]] = {
+    "small": SmallNet,
+    "salsanext": SalsaNext,
+    "rangevit": RangeViT,
+    "rangeformer": RangeFormer,
+}
