@@ -9,7 +9,6 @@ points and b of the others come before a given one. The Jaccard loss 1 − (G �
 Reference: Berman, Triki and Blaschko, "The Lovász-Softmax loss" (2018).
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,24 +29,9 @@ def slopes_on_device(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
 
 def slopes_on_host(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
     """The same for float32 on the CPU, sorting only the errors whose slope is not zero."""
-    targets = np.where(valid.numpy(), labels.numpy(), -1)
-    # Floats of one sign rank like their bits. Ignored points get 0, and so are never candidates.
-    errors = residual.numpy().view(np.int32) & np.where(targets < 0, 0, 0x7FFFFFFF).astype("i4")
-    slopes = np.zeros(errors.shape, np.float32)
-    for c in np.flatnonzero(np.bincount(targets + 1)[1:]):
-        own = targets == c
-        members = np.flatnonzero(own)
-        index = np.flatnonzero((errors[c] > errors[c].take(members).min()) | own)
-        # With the index in the low half, NumPy's vectorised sort does the work of an argsort.
-        keys = (~errors[c].take(index)).astype(np.int64)
-        keys <<= 32
-        keys |= index
-        keys.sort()
-        keys &= 0xFFFFFFFF
-        hits = np.flatnonzero(own.take(keys))
-        remaining = np.arange(len(hits), 0, -1, dtype=np.float32).repeat(np.diff(hits, prepend=-1))
-        before = remaining + np.arange(len(keys), dtype=np.float32)
-        ranked = remaining / (before * (before + 1))
-        ranked[hits] = -1 / before[hits]
-        slopes[c][keys] = ranked
-    return torch.from_numpy(slopes)
+    from .lovasz_cpu import fill_slopes  # Numba loads on first use.
+
+    slopes = torch.zeros(residual.shape, dtype=residual.dtype, device="cpu")
+    bits = residual.contiguous().view(torch.int32)
+    fill_slopes(bits.numpy(), torch.where(valid, labels, -1).numpy(), slopes.numpy())
+    return slopes

@@ -14,7 +14,7 @@ __all__ = ["area_under_risk", "area_under_roc", "average_precision", "compress",
 def tally(columns: Tensor) -> Tensor:
     """The exact table of columns (score, negative mass, positive mass), (3, N), in any order."""
     scores = columns[0]
-    # NumPy's vectorised sort is several times faster than torch's on a CPU.
+    # NumPy's vectorised sort is faster than torch's on a CPU.
     order = torch.from_numpy(scores.numpy().argsort()) if scores.is_cpu else scores.argsort()
     order = order[(columns[1] + columns[2] > 0)[order]]
     scores, bins = scores[order].unique_consecutive(return_inverse=True)
