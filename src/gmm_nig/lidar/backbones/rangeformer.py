@@ -11,7 +11,7 @@ from .layers import FEATURES, TransformerBlock, attend, pad_to, unit
 __all__ = ["RangeFormer"]
 
 # Width, stride, reduction of the keys' grid, depth.
-_STAGES = (128, 1, 8, 3), (128, 2, 4, 4), (320, 2, 2, 6), (512, 2, 1, 3)
+_STAGES = (128, 1, 8, 3), (128, 2, 4, 4), (320, 2, 2, 6), (512, 2, 1, 2)
 
 
 class RangeFormer(nn.Module):
