@@ -1,6 +1,15 @@
 """Student-t mixture densities that never build the N×M×D tensor."""
 
-from gmm_nig.kernels.ops import class_log_density, log_density
-from gmm_nig.kernels.parameters import Components, Mixture
+from .functional import class_log_density, log_density, predict
+from .parameters import Components, Mixture, Readout
+from .readout import read_out
 
-__all__ = ["Components", "Mixture", "class_log_density", "log_density"]
+__all__ = [
+    "Components",
+    "Mixture",
+    "Readout",
+    "class_log_density",
+    "log_density",
+    "predict",
+    "read_out",
+]

@@ -1,32 +1,111 @@
-"""The public functions, for now on plain torch."""
+"""The torch operators: each allocates its result and has the device's backend fill it."""
+
+import functools
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gmm_nig.kernels.parameters import Components, Mixture
+from . import reference
+from .parameters import Components, Mixture
 
-__all__ = ["class_log_density", "log_density"]
-
-
-def log_density(x: Tensor, components: Components) -> Tensor:
-    """offset − exponent·Σ_d log1p(((x − μ)·w)²): (N, D) → (N, M)."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    mean, scale, exponent, offset = (t.detach().to(dtype, copy=True) for t in components)
-    x = x.to(dtype)
-    sums = []
-    for m in range(len(mean)):
-        z = ((x - mean[m]) * scale[m]).abs()
-        large = z.detach().clamp_min(1)
-        terms = torch.log1p((z / large).square() + (large.pow(-2) - 1)) + 2 * large.log()
-        sums.append(terms.sum(-1))
-    return offset - exponent * torch.stack(sums, -1)
+__all__ = ["density"]
 
 
-def class_log_density(features: Tensor, mixture: Mixture) -> Tensor:
-    """Each class's log-density: (N, F) → (N, C), or (B, F, *) → (B, C, *)."""
-    dtype = torch.promote_types(features.dtype, torch.float32)
-    center, matrix = (t.detach().to(dtype, copy=True) for t in mixture[:2])
-    with torch.autocast(features.device.type, enabled=False):
-        z = (features.movedim(1, -1).to(dtype) - center) @ matrix.T
-    scores = log_density(z, mixture.components)
-    return scores.unflatten(-1, (mixture.num_classes, -1)).logsumexp(-1).movedim(-1, 1)
+def _backend(features: Tensor) -> ModuleType:
+    return reference if features.dtype == torch.float64 else _fused(features.device)
+
+
+@functools.cache
+def _fused(device: torch.device) -> ModuleType:
+    if device.type == "cpu":
+        return import_module(".cpu", __package__)
+    if (
+        device.type == "cuda"
+        and find_spec("triton")
+        and torch.cuda.get_device_capability(device) >= (7, 0)
+    ):
+        return import_module(".gpu", __package__)
+    return reference
+
+
+def _planes(tensor: Tensor) -> Tensor:
+    """(N, rows) or (B, rows, *) as (B, rows, S): a view of any dense or channels-last tensor."""
+    return tensor.T[None] if tensor.ndim == 2 else tensor.flatten(2)
+
+
+def _mixture(parameters: list[Tensor], num_classes: int) -> Mixture:
+    center, matrix, *components = parameters
+    return Mixture(center, matrix, Components(*components), num_classes)
+
+
+def _empty_density(
+    features: Tensor, parameters: list[Tensor], classes: int
+) -> tuple[Tensor, Tensor]:
+    # The operator returns its own snapshot, since a compiler may drop a clone made outside it.
+    snapshot = torch.cat([tensor.flatten() for tensor in parameters])
+    return snapshot.new_empty(features.shape[0], classes, *features.shape[2:]), snapshot
+
+
+def _density(features: Tensor, parameters: list[Tensor], classes: int) -> tuple[Tensor, Tensor]:
+    out, snapshot = _empty_density(features, parameters, classes)
+    if out.numel():
+        _backend(features).forward(_planes(features), _mixture(parameters, classes), _planes(out))
+    return out, snapshot
+
+
+def _empty_gradient(features: Tensor, *_: Any) -> Tensor:
+    if features.stride(1) == 1:
+        return features.new_empty(features.movedim(1, -1).shape).movedim(-1, 1)
+    return features.new_empty(features.shape)
+
+
+def _gradient(features: Tensor, parameters: list[Tensor], upstream: Tensor) -> Tensor:
+    out, mixture = _empty_gradient(features), _mixture(parameters, upstream.shape[1])
+    if out.numel():
+        _backend(features).backward(_planes(features), mixture, _planes(upstream), _planes(out))
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.shapes = [tensor.shape for tensor in inputs[1]]
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Any, ...]:
+    features, snapshot = ctx.saved_tensors
+    parts = snapshot.split([shape.numel() for shape in ctx.shapes])
+    parameters = [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)]
+    return gradient(features, parameters, upstream), [None] * len(parameters), None
+
+
+def _refuse(*_: Any) -> None:
+    raise NotImplementedError("the fused density has no second derivative; use student_t_logpdf")
+
+
+def _define(name: str, schema: str, run: Any, allocate: Any) -> Any:
+    # torch.library.custom_op would import the compiler, which adds seconds to the first call.
+    torch.library.define(f"gmm_nig::{name}", schema, tags=[torch.Tag.needs_fixed_stride_order])
+    torch.library.impl(f"gmm_nig::{name}", "default", run)
+    torch.library.register_fake(f"gmm_nig::{name}", allocate)
+    return getattr(torch.ops.gmm_nig, name).default
+
+
+density = _define(
+    "density",
+    "(Tensor features, Tensor[] parameters, int classes) -> (Tensor, Tensor)",
+    _density,
+    _empty_density,
+)
+gradient = _define(
+    "density_gradient",
+    "(Tensor features, Tensor[] parameters, Tensor upstream) -> Tensor",
+    _gradient,
+    _empty_gradient,
+)
+torch.library.register_autograd(density, _backward, setup_context=_save)
+torch.library.register_autograd(gradient, _refuse)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-__all__ = ["Components", "Mixture"]
+__all__ = ["Components", "Mixture", "Readout"]
 
 
 class Components(NamedTuple):
@@ -37,3 +37,23 @@ class Mixture(NamedTuple):
     matrix: Tensor
     components: Components
     num_classes: int
+
+
+class Readout(NamedTuple):
+    """How class log-densities, and a host classifier's logits, become probabilities.
+
+    Attributes:
+        seen: The classes that have statistics, (C,) bool; at least one.
+        borrowed: Other classes, which keep the host's probability where there is one, (C,) bool.
+        weight: Of each class's log-density, (C,).
+        host_weight: Of each class's host log-probability, (C,).
+        bias: (C,).
+        gate: Ceiling, slope and threshold of the doubt that grows with novelty, (3,).
+    """
+
+    seen: Tensor
+    borrowed: Tensor
+    weight: Tensor
+    host_weight: Tensor
+    bias: Tensor
+    gate: Tensor

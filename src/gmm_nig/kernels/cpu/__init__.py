@@ -1,0 +1,121 @@
+"""The Numba backend: hands tensors to the kernels, on as many threads as torch uses."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..parameters import Mixture
+from . import passes
+from .lanes import LANES
+from .tiles import GROUP, OPTIONS
+
+__all__ = ["backward", "forward"]
+
+# A plain product carries a rounding error near 1e-6, which the exponent multiplies.
+_MAX_PLAIN_EXPONENT = 16.5
+# A group's partial products of w² must stay normal float32 numbers.
+_MAX_PLAIN_VARIANCE = 2.0 ** (120 / GROUP)
+
+
+class _Model(NamedTuple):
+    center: np.ndarray
+    matrix: np.ndarray
+    mean: np.ndarray
+    inverse_scale: np.ndarray
+    exponent: np.ndarray
+    offset: np.ndarray
+    variance: np.ndarray  # 1 / w², (M, D)
+    lead: np.ndarray  # Π w² of each group, (M, ⌈D / GROUP⌉); 0 where the plain product is unsafe
+
+
+class _Tiles(NamedTuple):
+    x: np.ndarray
+    z: np.ndarray
+    gradient: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+
+
+def forward(features: Tensor, mixture: Mixture, out: Tensor) -> None:
+    """Fill out, (B, C, S), with the class log-densities of features, (B, F, S)."""
+    _run(passes.forward, mixture, features, out)
+
+
+def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) -> None:
+    """Fill out, (B, F, S), with the features' gradient under upstream, (B, C, S)."""
+    target = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    _run(passes.backward, mixture, features, upstream, target)
+    out.copy_(target)
+
+
+def _run(body: Callable[..., None], mixture: Mixture, *tensors: Tensor) -> None:
+    model, arrays = _prepare(mixture), [t.detach().float().numpy() for t in tensors]
+    batch, width, size = arrays[0].shape
+    counter = np.zeros(1, np.int64)
+    kernel = _compile(body, len(arrays))
+
+    def work() -> None:
+        kernel(counter, _allocate(model, width, mixture.num_classes), model, *arrays)
+
+    threads = min(torch.get_num_threads(), batch * size // (2 * passes.SPAN))
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+def _prepare(mixture: Mixture) -> _Model:
+    tensors = mixture.center, mixture.matrix, *mixture.components
+    arrays = [t.detach().float().contiguous().numpy() for t in tensors]
+    _, _, mean, inverse_scale, exponent, _ = arrays
+    with np.errstate(all="ignore"):
+        variance = 1 / np.square(inverse_scale)
+        starts = np.arange(0, mean.shape[1], GROUP)
+        lead = 1 / np.multiply.reduceat(variance, starts, axis=1, dtype=np.float64)
+    moderate = (variance < _MAX_PLAIN_VARIANCE) & (variance > 1 / _MAX_PLAIN_VARIANCE)
+    lead[~moderate.all(1) | (exponent > _MAX_PLAIN_EXPONENT)] = 0
+    return _Model._make([*arrays, variance, lead.astype(np.float32)])
+
+
+def _allocate(model: _Model, width: int, num_classes: int) -> _Tiles:
+    components, dims = model.mean.shape
+    # torch aligns memory to a cache line, which NumPy does not.
+    sizes = width, dims, dims, components, num_classes
+    empty = (torch.empty(rows, LANES, dtype=torch.float32, device="cpu") for rows in sizes)
+    tiles = _Tiles(*(tile.numpy() for tile in empty))
+    tiles.x[:] = tiles.classes[:] = 0
+    return tiles if len(model.matrix) else tiles._replace(z=tiles.x)
+
+
+@functools.cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """One pool for each process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gmm_nig")
+
+
+@functools.cache
+def _compile(body: Callable[..., None], tensors: int) -> Any:
+    """Compile one version of a kernel that serves every layout."""
+    # Numba's cache watches only the kernel's own file, so its name carries the other files' hash.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    body.__qualname__ = f"{body.__name__}_{hashlib.sha256(sources).hexdigest()[:12]}"
+    kernel = numba.njit(body, nogil=True, **OPTIONS)
+    with suppress(RuntimeError):  # No folder is writable.
+        kernel.enable_caching()
+    row, table = numba.float32[::1], numba.float32[:, ::1]
+    tiles = numba.types.NamedUniTuple(table, len(_Tiles._fields), _Tiles)
+    model = numba.types.NamedTuple([row, table, table, table, row, row, table, table], _Model)
+    kernel.compile((numba.int64[::1], tiles, model, *[numba.float32[:, :, :]] * tensors))
+    kernel.disable_compile()
+    return kernel

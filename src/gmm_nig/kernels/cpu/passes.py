@@ -1,0 +1,53 @@
+"""The CPU kernels. Each thread runs one, and claims spans of points until none is left."""
+
+from typing import Any
+
+from .lanes import LANES, claim, load, splat, store, where
+from .tiles import log, logsumexp, multiply, pull_back, score, transfer, whiten
+
+__all__ = ["SPAN", "backward", "forward"]
+
+SPAN = 512
+
+
+def forward(counter: Any, tiles: Any, model: Any, features: Any, out: Any) -> None:
+    """Class log-densities: (B, F, S) → (B, C, S)."""
+    points = features.shape[0] * features.shape[2]
+    components = len(tiles.scores) // len(tiles.classes)
+    first = claim(counter, SPAN)
+    while first < points:
+        for start in range(first, min(first + SPAN, points), LANES):
+            transfer(features, start, tiles.x, True)
+            poison = whiten(model, tiles.x, tiles.z)
+            score(model, tiles.z, tiles.scores)
+            for c in range(len(tiles.classes)):
+                top, total = logsumexp(tiles.scores, c * components, components)
+                store(tiles.classes, c, top + log(total) + poison)
+            transfer(out, start, tiles.classes, False)
+        first = claim(counter, SPAN)
+
+
+def backward(counter: Any, tiles: Any, model: Any, features: Any, upstream: Any, out: Any) -> None:
+    """The features' gradient, (B, F, S), from that of the class log-densities, (B, C, S)."""
+    points = features.shape[0] * features.shape[2]
+    components = len(tiles.scores) // len(tiles.classes)
+    first = claim(counter, SPAN)
+    while first < points:
+        for start in range(first, min(first + SPAN, points), LANES):
+            transfer(features, start, tiles.x, True)
+            transfer(upstream, start, tiles.classes, True)
+            poison = whiten(model, tiles.x, tiles.z)
+            far = score(model, tiles.z, tiles.scores)
+            spoiled = splat(0.0)
+            for c in range(len(tiles.classes)):
+                _, total = logsumexp(tiles.scores, c * components, components)
+                weight = load(tiles.classes, c)
+                spoiled = where(weight != 0.0, poison, spoiled)
+                weight = weight / total + spoiled
+                for m in range(c * components, (c + 1) * components):
+                    store(tiles.scores, m, load(tiles.scores, m) * weight)
+            pull_back(model, tiles.z, tiles.scores, far, tiles.gradient)
+            if len(model.matrix):
+                multiply(model.matrix.T, tiles.gradient, tiles.x)
+            transfer(out, start, tiles.x if len(model.matrix) else tiles.gradient, False)
+        first = claim(counter, SPAN)

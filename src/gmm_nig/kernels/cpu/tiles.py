@@ -1,0 +1,216 @@
+"""The steps of the CPU kernels, each on a tile: a (rows, LANES) array, a point per column."""
+
+import math
+from typing import Any
+
+from numba import njit, uintp
+
+from .lanes import (
+    BLOCK,
+    LANES,
+    load,
+    maximum,
+    power_of_two,
+    some,
+    splat,
+    split,
+    store,
+    transpose_block,
+    where,
+)
+
+__all__ = [
+    "GROUP",
+    "OPTIONS",
+    "exp",
+    "log",
+    "logsumexp",
+    "multiply",
+    "pull_back",
+    "score",
+    "transfer",
+    "whiten",
+]
+
+GROUP = 16
+"""Factors multiplied between two rescalings of the product."""
+
+# The kernels allocate nothing, so they need no reference counts, which threads would fight over.
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
+_step, _inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
+
+_LN2 = math.log(2)
+_HUGE = 2.0**60  # Its square still fits float32.
+
+
+@_inline
+def _log1p_small(f: Any) -> Any:
+    """log(1 + f) = 2·atanh(f / (2 + f)), for √½ ≤ 1 + f < √2."""
+    s = f / (f + 2.0)
+    t = s * s
+    return s * ((((t * (2 / 9) + 2 / 7) * t + 2 / 5) * t + 2 / 3) * t + 2.0)
+
+
+@_inline
+def log(x: Any) -> Any:
+    """log x, for a positive normal x."""
+    mantissa, twos = split(x)
+    return twos * _LN2 + _log1p_small(mantissa - 1.0)
+
+
+@_inline
+def exp(x: Any) -> Any:
+    """eˣ for x < 88; zero where it would be subnormal."""
+    n = (x * (1 / _LN2) + 1.5 * 2**23) - 1.5 * 2**23  # Rounds to a whole number.
+    r = x - n * _LN2
+    tail = (((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24) * r + 1 / 6
+    return where(x < -87.0, 0.0, (((tail * r + 0.5) * r + 1.0) * r + 1.0) * power_of_two(n))
+
+
+@_step
+def _copy(source: Any, target: Any) -> None:
+    rows, points = source.shape
+    if source.strides[1] == target.strides[1] == 4 and points == LANES:
+        for row in range(rows):
+            store(target, row, load(source, row))
+        return
+    if source.strides[0] == 4 and target.strides[1] == 4:
+        source, target, rows, points = source.T, target.T, points, rows
+    if source.strides[1] == target.strides[0] == 4 and min(rows, points) >= BLOCK:
+        for i in range(0, rows, BLOCK):
+            for j in range(0, points, BLOCK):  # The last block overlaps the one before it.
+                transpose_block(source, target, min(i, rows - BLOCK), min(j, points - BLOCK))
+    else:
+        for i in range(rows):
+            for j in range(points):
+                target[i, j] = source[i, j]
+
+
+@_step
+def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
+    """Move the points from ``start`` on between a strided (B, rows, S) array and a tile."""
+    batch, at = divmod(start, array.shape[2])
+    done = 0
+    while done < LANES and batch < len(array):
+        run = min(LANES - done, array.shape[2] - at)
+        outer, inner = array[batch, :, at : at + run], tile[:, done : done + run]
+        _copy(outer if read else inner, inner if read else outer)
+        batch, at, done = batch + 1, 0, done + run
+
+
+@_step
+def multiply(matrix: Any, source: Any, target: Any) -> None:
+    """target = matrix @ source, two rows at a time so that each load is used twice."""
+    for first in range(0, len(target), 2):
+        second = min(first + 1, len(target) - 1)
+        a = b = splat(0.0)
+        for row in range(len(source)):
+            x = load(source, row)
+            a += x * matrix[first, row]
+            b += x * matrix[second, row]
+        store(target, first, a)
+        store(target, second, b)
+
+
+@_inline
+def whiten(model: Any, x: Any, z: Any) -> Any:
+    """z = matrix·(x − center). With no matrix, x and z are one tile.
+
+    Returns NaN for each non-finite point, whose z is set to zero, and 0 for the others.
+    """
+    if len(model.matrix):
+        for f in range(len(x)):
+            store(x, f, load(x, f) - model.center[f])
+        multiply(model.matrix, x, z)
+    poison = splat(0.0)
+    for d in range(len(z)):
+        poison += load(z, d) * 0.0
+    if some(poison != 0.0):
+        for d in range(len(z)):
+            store(z, d, where(poison != 0.0, 0.0, load(z, d)))
+    return poison
+
+
+@_inline
+def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
+    """Σ log(1 + t²), rescaled after every factor and before squaring a huge t."""
+    product, twos = splat(1.0), splat(0.0)
+    for d in range(len(z)):
+        gap = load(z, d) - mean[d]
+        gap = maximum(gap, 0.0 - gap)
+        huge = gap * inverse_scale[d] > _HUGE
+        t = where(huge, gap * 2.0**-70, gap) * inverse_scale[d]
+        product, more = split(product * (t * t + where(huge, 0.0, 1.0)))
+        twos += more + where(huge, 140.0, 0.0)
+    return twos * _LN2 + _log1p_small(product - 1.0)
+
+
+@_step
+def score(model: Any, z: Any, scores: Any) -> bool:
+    """scores[m] = offset − exponent·log Π(1 + t²), with t = (z − μ)·w.
+
+    Returns whether any point was far enough to overflow a group's product.
+    """
+    far = False
+    for m in range(len(scores)):
+        mean, inverse_scale, variance = model.mean[m], model.inverse_scale[m], model.variance[m]
+        heavy_tailed = model.lead[m, 0] > 0
+        product = splat(1.0)
+        twos = peak = excess = splat(0.0)
+        for group in range(model.lead.shape[1]):
+            first = uintp(group * GROUP)  # Unsigned indices are not checked for wrapping around.
+            dims = range(first, first + uintp(min(GROUP, len(z) - group * GROUP)))
+            if heavy_tailed:  # Π(1 + t²) = Π w² · Π((z − μ)² + 1/w²): three operations a term.
+                product *= model.lead[m, group]
+                for d in dims:
+                    gap = load(z, d) - mean[d]
+                    product *= gap * gap + variance[d]
+            else:  # q = Π(1 + t²) − 1 keeps the tiny t² that a large ν multiplies back up.
+                q = splat(0.0)
+                for d in dims:
+                    t = (load(z, d) - mean[d]) * inverse_scale[d]
+                    q += (t * t) * (q + 1.0)
+                product *= q + 1.0
+                excess += q * (excess + 1.0)
+            peak += product
+            product, more = split(product)
+            twos += more
+        fraction = product - 1.0 if heavy_tailed else where(twos == 0.0, excess, product - 1.0)
+        total = twos * _LN2 + _log1p_small(fraction)
+        overflowed = peak * 0.0 != 0.0
+        if some(overflowed):
+            far = True
+            total = where(overflowed, _far_sum(z, mean, inverse_scale), total)
+        store(scores, m, model.offset[m] - total * model.exponent[m])
+    return far
+
+
+@_inline
+def logsumexp(scores: Any, first: int, count: int) -> tuple[Any, Any]:
+    """The largest of ``count`` rows and Σ exp(row − largest). Each row becomes its term."""
+    top = load(scores, first)
+    for row in range(first + 1, first + count):
+        top = maximum(top, load(scores, row))
+    total = splat(0.0)
+    for row in range(first, first + count):
+        term = exp(load(scores, row) - top)
+        store(scores, row, term)
+        total += term
+    return top, total
+
+
+@_step
+def pull_back(model: Any, z: Any, upstream: Any, far: bool, gradient: Any) -> None:
+    """gradient[d] = Σ_m upstream[m]·(−2·exponent)·w·t / (1 + t²)."""
+    for d in range(len(z)):
+        store(gradient, d, 0.0)
+    for m in range(len(upstream)):
+        weight = load(upstream, m) * (-2 * model.exponent[m])
+        if not some(weight != 0.0):
+            continue
+        mean, inverse_scale = model.mean[m], model.inverse_scale[m]
+        for d in range(len(z)):
+            t = (load(z, d) - mean[d]) * inverse_scale[d]
+            slope = 1.0 / (t + 1.0 / t) if far else t / (t * t + 1.0)
+            store(gradient, d, load(gradient, d) + slope * inverse_scale[d] * weight)

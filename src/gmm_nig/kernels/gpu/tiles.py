@@ -1,0 +1,164 @@
+# mypy: allow-untyped-defs
+# Triton gives annotations a meaning of its own, so only compile-time constants carry one.
+"""The steps of the GPU kernels, each on one tile: (rows, POINTS) floats with a point per column.
+
+Triton cannot index a row of a tensor held in registers, so each program owns a few tiles of global
+scratch, which stay in cache. A step that writes a tile ends with a barrier.
+"""
+
+import triton
+import triton.language as tl
+
+__all__ = [
+    "POINTS",
+    "ROWS",
+    "logsumexp",
+    "multiply",
+    "pull_back",
+    "read",
+    "rows",
+    "score",
+    "whiten",
+    "write",
+]
+
+POINTS = tl.constexpr(64)
+ROWS = tl.constexpr(32)
+"""Rows held in registers at once. Every tile is padded to a multiple of it."""
+_GROUP = tl.constexpr(16)
+_HUGE = tl.constexpr(2.0**60)  # Its square still fits float32.
+_INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def rows(tile, index):
+    """Pointers to the given rows of a tile, (ROWS, POINTS)."""
+    return tile + index[:, None] * POINTS + tl.arange(0, POINTS)[None, :]
+
+
+@triton.jit
+def _repeated(tile, row):
+    """One row, ROWS times. A full-size load makes Triton give each thread four points, not one."""
+    return tl.load(rows(tile + row * POINTS, tl.zeros((ROWS,), tl.int32)))
+
+
+@triton.jit
+def read(columns, stride, index, count, live):
+    """Some rows of a strided tensor, as float32; ``columns`` points to each point's row 0."""
+    pointers = columns[None, :] + index.to(tl.int64)[:, None] * stride
+    return tl.load(pointers, (index < count)[:, None] & live[None, :], 0.0).to(tl.float32)
+
+
+@triton.jit
+def write(columns, stride, index, count, live, values):
+    """The converse of :func:`read`."""
+    pointers = columns[None, :] + index.to(tl.int64)[:, None] * stride
+    tl.store(pointers, values, (index < count)[:, None] & live[None, :])
+
+
+@triton.jit
+def multiply(matrix, i, j, height, width, down, across, x, total):
+    """total + matrix[i, j] @ x, in full float32."""
+    inside = (i < height)[:, None] & (j < width)[None, :]
+    block = tl.load(matrix + i[:, None] * down + j[None, :] * across, inside, 0.0)
+    return tl.dot(block, x, total, input_precision="ieee")
+
+
+@triton.jit
+def whiten(columns, stride, live, center, matrix, z, F: tl.constexpr, D: tl.constexpr):
+    """z = matrix·(x − center), or x if F is 0.
+
+    Returns NaN for each non-finite point, whose z is made finite, and 0 for the others.
+    """
+    poison = tl.zeros((POINTS,), tl.float32)
+    for first in range(0, D, ROWS):
+        d = first + tl.arange(0, ROWS)
+        if F == 0:
+            block = read(columns, stride, d, D, live)
+        else:
+            block = tl.zeros((ROWS, POINTS), tl.float32)
+            for start in range(0, F, ROWS):
+                f = start + tl.arange(0, ROWS)
+                x = read(columns, stride, f, F, live) - tl.load(center + f, f < F, 0.0)[:, None]
+                block = multiply(matrix, d, f, D, F, F, 1, x, block)
+        poison += tl.sum(block * 0.0, 0)
+        tl.store(rows(z, d), tl.where(tl.abs(block) < _INFINITY, block, 0.0))
+    tl.debug_barrier()
+    return poison
+
+
+@triton.jit
+def _log1p(q):
+    """log(1 + q), with the part of q that the sum rounds away added back."""
+    u = 1.0 + q
+    return tl.log(u) + (q - (u - 1.0)) / u
+
+
+@triton.jit
+def _standardise(z, mean, inverse_scale, m, d, D: tl.constexpr):
+    """t = (z − μ)·w in dimension d, for components m: (ROWS, POINTS)."""
+    at = m[:, None] * D + d
+    x = _repeated(z, d)
+    return (x - tl.load(mean + at)) * tl.load(inverse_scale + at)
+
+
+@triton.jit
+def _group_sum(z, mean, inverse_scale, m, first, COUNT: tl.constexpr, D: tl.constexpr):
+    """Σ log(1 + t²) over COUNT dimensions, as one logarithm of q = Π(1 + t²) − 1."""
+    q = tl.zeros((ROWS, POINTS), tl.float32)
+    for d in tl.static_range(COUNT):
+        t = _standardise(z, mean, inverse_scale, m, first + d, D)
+        q += (t * t) * (q + 1.0)
+    return _log1p(q)
+
+
+@triton.jit
+def score(z, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: tl.constexpr):
+    """scores[m] = offset − exponent·Σ_d log(1 + t²)."""
+    WHOLE: tl.constexpr = D // _GROUP * _GROUP
+    for first in range(0, M, ROWS):
+        index = first + tl.arange(0, ROWS)
+        m = tl.minimum(index, M - 1)
+        total = tl.zeros((ROWS, POINTS), tl.float32)
+        for start in range(0, WHOLE, _GROUP):
+            total += _group_sum(z, mean, inverse_scale, m, start, _GROUP, D)
+        if WHOLE < D:
+            total += _group_sum(z, mean, inverse_scale, m, WHOLE, D - WHOLE, D)
+        if tl.max(tl.where(total < _INFINITY, 0, 1)) > 0:  # A far point overflowed the product.
+            far = tl.zeros((ROWS, POINTS), tl.float32)
+            for d in range(D):
+                t = tl.abs(_standardise(z, mean, inverse_scale, m, d, D))
+                far += tl.where(t > _HUGE, 2.0, 1.0) * tl.log(tl.where(t > _HUGE, t, 1.0 + t * t))
+            total = tl.where(total < _INFINITY, total, far)
+        total = tl.load(offset + m)[:, None] - tl.load(exponent + m)[:, None] * total
+        tl.store(rows(scores, index), total)
+    tl.debug_barrier()
+
+
+@triton.jit
+def logsumexp(scores, c, C: tl.constexpr, K: tl.constexpr):
+    """For classes c, the largest of their K scores and Σ exp(score − largest)."""
+    first = tl.minimum(c, C - 1) * K
+    top = tl.load(rows(scores, first))
+    for k in range(1, K):
+        top = tl.maximum(top, tl.load(rows(scores, first + k)))
+    total = tl.zeros((ROWS, POINTS), tl.float32)
+    for k in range(K):
+        total += tl.exp(tl.load(rows(scores, first + k)) - top)
+    return top, total
+
+
+@triton.jit
+def pull_back(z, upstream, mean, inverse_scale, exponent, d, M: tl.constexpr, D: tl.constexpr):
+    """Σ_m upstream[m]·(−2·exponent)·w·t / (1 + t²) in dimensions d: (ROWS, POINTS)."""
+    x = tl.load(rows(z, d))
+    gradient = tl.zeros((ROWS, POINTS), tl.float32)
+    for m in range(M):
+        at = m * D + tl.minimum(d, D - 1)[:, None]
+        weight = _repeated(upstream, m)
+        w = tl.load(inverse_scale + at)
+        t = (x - tl.load(mean + at)) * w
+        huge = tl.abs(t) > _HUGE
+        slope = tl.where(huge, 1.0, t) / tl.where(huge, t, 1.0 + t * t)
+        gradient += slope * (-2.0 * tl.load(exponent + m) * w) * weight
+    return gradient
