@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from gmm_nig.kernels import Components, Mixture, ops, reference
+from gmm_nig.kernels import Components, Mixture, Readout, ops, reference
 
 # Triton reads this when it is imported, so test_triton.py runs these tests in another process.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -37,6 +37,20 @@ def make_mixture():
         center, matrix = torch.randn(width), scale * torch.randn(dims, width) / width**0.5
         parts = Components(*(part.to(device) for part in parts))
         return Mixture(center.to(device), matrix.to(device), parts, classes)
+
+    return make
+
+
+@pytest.fixture
+def make_readout():
+    def make(classes, device="cpu"):
+        """Class 0 is not valid and class 2 is borrowed, where there are enough classes."""
+        index = torch.arange(classes)
+        borrowed = index == 2
+        seen = ~borrowed & ((index > 0) | (classes == 1))
+        weights = 0.1 + torch.rand(classes) / 5, torch.rand(classes), torch.randn(classes)
+        parts = seen, borrowed, *weights, torch.tensor([0.9, 2.0, 1.5])
+        return Readout(*(part.to(device) for part in parts))
 
     return make
 

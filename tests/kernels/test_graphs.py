@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gmm_nig.kernels import Components, Mixture, class_log_density, ops
+from gmm_nig.kernels import Components, Mixture, class_log_density, ops, predict
 
 NAMES = ("center", "matrix", *Components._fields)
 
@@ -83,14 +83,39 @@ def test_export_has_standard_operators_and_no_n_m_d_tensor(make_mixture, strict)
     assert_close(program.module()(features), module(features))
 
 
-def test_onnx_keeps_far_points_and_light_tails(make_mixture, formula):
-    mixture = make_mixture(df=[3.0, 3.0, 1e4, 1e4, 1e10, 1e10])
-    shapes = [{0: torch.export.Dim("points")}]
-    program = torch.onnx.export(
-        Density(mixture).eval(), (torch.randn(5, 8),), dynamic_shapes=shapes, verbose=False
-    )
+class Inference(torch.nn.Module):
+    def __init__(self, mixture, readout):
+        super().__init__()
+        self.mixture, self.readout = mixture, readout
+
+    def forward(self, features, host):
+        prediction = predict(features, self.mixture, self.readout, host)
+        return class_log_density(features, self.mixture), *prediction
+
+
+def test_prediction_compiles_whole(make_mixture, make_readout):
+    module = Inference(make_mixture(classes=5), make_readout(5))
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    for points in 50, 7:
+        inputs = torch.randn(2, 8, points), torch.randn(2, 5, points)
+        assert_close(compiled(*inputs), module(*inputs), rtol=0, atol=0)
+    parameters = [*module.mixture[:2], *module.mixture.components]
+    torch.library.opcheck(ops.predict, (inputs[0], parameters, list(module.readout), inputs[1]))
+
+
+def test_onnx_keeps_far_points_light_tails_and_bad_rows(make_mixture, make_readout, formula):
+    mixture = make_mixture(classes=4, components=1, df=[1e4, 3.0, 8.0, 1e10])
+    module = Inference(mixture, make_readout(4)).eval()
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * 2
+    example = torch.randn(5, 8), torch.randn(5, 4)
+    program = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     far = torch.randn(31, 8) * torch.logspace(0, 30, 31)[:, None]
+    far[1, 0], far[2, 3] = torch.nan, torch.inf
     for features in torch.randn(1, 8), torch.randn(1000, 8), far:
-        (out,) = session.run(None, {"features": features.numpy()})
-        assert_close(torch.tensor(out).double(), formula(features, mixture), rtol=1e-5, atol=1e-5)
+        host, finite = torch.randn(len(features), 4), features.isfinite().all(1)
+        inputs = {"features": features.numpy(), "host": host.numpy()}
+        density, *prediction = map(torch.tensor, session.run(None, inputs))
+        want = formula(features, mixture).float()
+        assert_close(density[finite], want[finite], rtol=1e-5, atol=1e-5)
+        assert_close(prediction, module(features, host)[1:], rtol=1e-5, atol=1e-5)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gmm_nig.kernels import class_log_density, ops
+from gmm_nig.kernels import class_log_density, ops, predict
 
 triton = pytest.importorskip("triton")
 
@@ -29,7 +29,7 @@ def test_in_the_interpreter():
     ("capability", "shape", "dtype"),
     [(80, (2, 40, 5, 7), torch.bfloat16), (90, (70, 64), torch.float32)],
 )
-def test_compiles_for_a_card(make_mixture, monkeypatch, capability, shape, dtype):
+def test_compiles_for_a_card(make_mixture, make_readout, monkeypatch, capability, shape, dtype):
     from gmm_nig.kernels import gpu
 
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
@@ -47,8 +47,11 @@ def test_compiles_for_a_card(make_mixture, monkeypatch, capability, shape, dtype
     monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
     monkeypatch.setattr(ops, "_fused", lambda _: gpu)
     features = torch.randn(shape, dtype=dtype, requires_grad=True)
-    class_log_density(features, make_mixture(shape[1], shape[1], 20, 3)).sum().backward()
-    assert [kernel.name for kernel in built] == ["forward", "backward"]
+    mixture = make_mixture(shape[1], shape[1], 20, 3)
+    density = class_log_density(features, mixture)
+    density.sum().backward()
+    predict(features, mixture, make_readout(20), density if capability == 80 else None)
+    assert [kernel.name for kernel in built] == ["forward", "backward", "predict"]
     for kernel in built:
         assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
         assert kernel.metadata.shared <= 48 * 1024

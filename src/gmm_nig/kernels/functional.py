@@ -64,9 +64,11 @@ def predict(
                 f"expected host logits of shape {expected}, one for each point and class, "
                 f"received {tuple(host_logits.shape)}"
             )
-        host_logits = host_logits.detach()
-    dims = mixture.components.mean.shape[1]
-    return read_out(class_log_density(features, mixture), dims, readout, host_logits)
+        host_logits = host_logits.detach().to(features.device)
+    if _tracing():
+        density = reference.traceable_forward(features, mixture)
+        return read_out(density, mixture.components.mean.shape[1], readout, host_logits)
+    return ops.predict(features, _flat(mixture), list(readout), host_logits)
 
 
 def _tracing() -> bool:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .parameters import Components, Mixture
+from .parameters import Components, Mixture, Readout
 
-__all__ = ["density"]
+__all__ = ["density", "predict"]
 
 
 def _backend(features: Tensor) -> ModuleType:
@@ -70,6 +70,28 @@ def _gradient(features: Tensor, parameters: list[Tensor], upstream: Tensor) -> T
     return out
 
 
+def _empty_prediction(features: Tensor, _: Any, readout: list[Tensor], *__: Any) -> Any:
+    batch, _, *grid = features.shape
+    weight = readout[2]
+    labels = weight.new_empty(batch, *grid, dtype=torch.int64)
+    summaries = (weight.new_empty(batch, *grid) for _ in range(3))
+    return labels, weight.new_empty(batch, len(weight), *grid), *summaries
+
+
+def _predict(
+    features: Tensor, parameters: list[Tensor], readout: list[Tensor], host: Tensor | None
+) -> Any:
+    labels, probs, *summaries = outputs = _empty_prediction(features, parameters, readout)
+    if labels.numel():
+        out = [_planes(probs), *(_planes(tensor.unsqueeze(1)) for tensor in (labels, *summaries))]
+        mixture, host = (
+            _mixture(parameters, probs.shape[1]),
+            None if host is None else _planes(host),
+        )
+        _backend(features).predict(_planes(features), mixture, Readout(*readout), host, out)
+    return outputs
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.shapes = [tensor.shape for tensor in inputs[1]]
     ctx.mark_non_differentiable(output[1])
@@ -106,6 +128,13 @@ gradient = _define(
     "(Tensor features, Tensor[] parameters, Tensor upstream) -> Tensor",
     _gradient,
     _empty_gradient,
+)
+predict = _define(
+    "predict",
+    "(Tensor features, Tensor[] parameters, Tensor[] readout, Tensor? host)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _predict,
+    _empty_prediction,
 )
 torch.library.register_autograd(density, _backward, setup_context=_save)
 torch.library.register_autograd(gradient, _refuse)

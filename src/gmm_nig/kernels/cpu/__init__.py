@@ -9,17 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
+from numba import boolean, float32, int64, njit, types
 from torch import Tensor
 
-from ..parameters import Mixture
+from ..parameters import Mixture, Readout
 from . import passes
 from .lanes import LANES
 from .tiles import GROUP, OPTIONS
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "predict"]
 
 # A plain product carries a rounding error near 1e-6, which the exponent multiplies.
 _MAX_PLAIN_EXPONENT = 16.5
@@ -44,28 +44,45 @@ class _Tiles(NamedTuple):
     gradient: np.ndarray
     scores: np.ndarray
     classes: np.ndarray
+    host: np.ndarray
+    summary: np.ndarray  # label, confidence, entropy and novelty
 
 
 def forward(features: Tensor, mixture: Mixture, out: Tensor) -> None:
     """Fill out, (B, C, S), with the class log-densities of features, (B, F, S)."""
-    _run(passes.forward, mixture, features, out)
+    _run(passes.forward, mixture, _floats(features), out.numpy())
 
 
 def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) -> None:
     """Fill out, (B, F, S), with the features' gradient under upstream, (B, C, S)."""
     target = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    _run(passes.backward, mixture, features, upstream, target)
+    _run(passes.backward, mixture, _floats(features), _floats(upstream), target.numpy())
     out.copy_(target)
 
 
-def _run(body: Callable[..., None], mixture: Mixture, *tensors: Tensor) -> None:
-    model, arrays = _prepare(mixture), [t.detach().float().numpy() for t in tensors]
-    batch, width, size = arrays[0].shape
-    counter = np.zeros(1, np.int64)
-    kernel = _compile(body, len(arrays))
+def predict(
+    features: Tensor, mixture: Mixture, readout: Readout, host: Tensor | None, out: list[Tensor]
+) -> None:
+    """Fill out with probabilities, (B, C, S), then contiguous labels and summaries, (B, 1, S)."""
+    arrays = Readout._make(tensor.contiguous().numpy() for tensor in readout)
+    valid = arrays.seen if host is None else arrays.seen | arrays.borrowed
+    logits = np.empty((0, 0, 0), np.float32) if host is None else _floats(host)
+    labels, *summaries = (tensor.numpy().reshape(-1) for tensor in out[1:])
+    planes = _floats(features), logits, out[0].numpy()
+    _run(passes.predict, mixture, *planes, arrays, valid, labels, tuple(summaries))
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return tensor.float().numpy(force=True)
+
+
+def _run(body: Callable[..., None], mixture: Mixture, *arguments: Any) -> None:
+    model, counter = _prepare(mixture), np.zeros(1, np.int64)
+    batch, width, size = arguments[0].shape
+    kernel = _compile(body)
 
     def work() -> None:
-        kernel(counter, _allocate(model, width, mixture.num_classes), model, *arrays)
+        kernel(counter, _allocate(model, width, mixture.num_classes), model, *arguments)
 
     threads = min(torch.get_num_threads(), batch * size // (2 * passes.SPAN))
     helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
@@ -77,7 +94,7 @@ def _run(body: Callable[..., None], mixture: Mixture, *tensors: Tensor) -> None:
 
 def _prepare(mixture: Mixture) -> _Model:
     tensors = mixture.center, mixture.matrix, *mixture.components
-    arrays = [t.detach().float().contiguous().numpy() for t in tensors]
+    arrays = [_floats(t.contiguous()) for t in tensors]
     _, _, mean, inverse_scale, exponent, _ = arrays
     with np.errstate(all="ignore"):
         variance = 1 / np.square(inverse_scale)
@@ -91,10 +108,10 @@ def _prepare(mixture: Mixture) -> _Model:
 def _allocate(model: _Model, width: int, num_classes: int) -> _Tiles:
     components, dims = model.mean.shape
     # torch aligns memory to a cache line, which NumPy does not.
-    sizes = width, dims, dims, components, num_classes
+    sizes = width, dims, dims, components, num_classes, num_classes, 4
     empty = (torch.empty(rows, LANES, dtype=torch.float32, device="cpu") for rows in sizes)
     tiles = _Tiles(*(tile.numpy() for tile in empty))
-    tiles.x[:] = tiles.classes[:] = 0
+    tiles.x[:] = tiles.classes[:] = tiles.host[:] = 0
     return tiles if len(model.matrix) else tiles._replace(z=tiles.x)
 
 
@@ -105,17 +122,23 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 
 @functools.cache
-def _compile(body: Callable[..., None], tensors: int) -> Any:
+def _compile(body: Callable[..., None]) -> Any:
     """Compile one version of a kernel that serves every layout."""
     # Numba's cache watches only the kernel's own file, so its name carries the other files' hash.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     body.__qualname__ = f"{body.__name__}_{hashlib.sha256(sources).hexdigest()[:12]}"
-    kernel = numba.njit(body, nogil=True, **OPTIONS)
+    kernel = njit(body, nogil=True, **OPTIONS)
     with suppress(RuntimeError):  # No folder is writable.
         kernel.enable_caching()
-    row, table = numba.float32[::1], numba.float32[:, ::1]
-    tiles = numba.types.NamedUniTuple(table, len(_Tiles._fields), _Tiles)
-    model = numba.types.NamedTuple([row, table, table, table, row, row, table, table], _Model)
-    kernel.compile((numba.int64[::1], tiles, model, *[numba.float32[:, :, :]] * tensors))
+    row, table, planes = float32[::1], float32[:, ::1], float32[:, :, :]
+    tiles = types.NamedUniTuple(table, len(_Tiles._fields), _Tiles)
+    model = types.NamedTuple([row, table, table, table, row, row, table, table], _Model)
+    readout = types.NamedTuple([boolean[::1]] * 2 + [row] * 4, Readout)
+    rest: dict[Any, list[Any]] = {
+        passes.forward: [],
+        passes.backward: [planes],
+        passes.predict: [planes, readout, boolean[::1], int64[::1], types.UniTuple(row, 3)],
+    }
+    kernel.compile((int64[::1], tiles, model, planes, planes, *rest[body]))
     kernel.disable_compile()
     return kernel

@@ -3,27 +3,62 @@
 from typing import Any
 
 from .lanes import LANES, claim, load, splat, store, where
-from .tiles import log, logsumexp, multiply, pull_back, score, transfer, whiten
+from .readout import read_out
+from .tiles import inline, log, logsumexp, multiply, pull_back, score, transfer, whiten
 
-__all__ = ["SPAN", "backward", "forward"]
+__all__ = ["SPAN", "backward", "forward", "predict"]
 
 SPAN = 512
+
+
+@inline
+def _class_density(tiles: Any, model: Any, features: Any, start: int) -> None:
+    transfer(features, start, tiles.x, True)
+    poison = whiten(model, tiles.x, tiles.z)
+    score(model, tiles.z, tiles.scores)
+    components = len(tiles.scores) // len(tiles.classes)
+    for c in range(len(tiles.classes)):
+        top, total = logsumexp(tiles.scores, c * components, components)
+        store(tiles.classes, c, top + log(total) + poison)
 
 
 def forward(counter: Any, tiles: Any, model: Any, features: Any, out: Any) -> None:
     """Class log-densities: (B, F, S) → (B, C, S)."""
     points = features.shape[0] * features.shape[2]
-    components = len(tiles.scores) // len(tiles.classes)
     first = claim(counter, SPAN)
     while first < points:
         for start in range(first, min(first + SPAN, points), LANES):
-            transfer(features, start, tiles.x, True)
-            poison = whiten(model, tiles.x, tiles.z)
-            score(model, tiles.z, tiles.scores)
-            for c in range(len(tiles.classes)):
-                top, total = logsumexp(tiles.scores, c * components, components)
-                store(tiles.classes, c, top + log(total) + poison)
+            _class_density(tiles, model, features, start)
             transfer(out, start, tiles.classes, False)
+        first = claim(counter, SPAN)
+
+
+def predict(
+    counter: Any,
+    tiles: Any,
+    model: Any,
+    features: Any,
+    host: Any,
+    probs: Any,
+    readout: Any,
+    valid: Any,
+    labels: Any,
+    summaries: Any,
+) -> None:
+    """The whole of inference. host is empty if there is none; labels and summaries are flat."""
+    points = features.shape[0] * features.shape[2]
+    first = claim(counter, SPAN)
+    while first < points:
+        for start in range(first, min(first + SPAN, points), LANES):
+            _class_density(tiles, model, features, start)
+            if len(host):
+                transfer(host, start, tiles.host, True)
+            read_out(readout, valid, len(tiles.z), len(host) > 0, tiles)
+            transfer(probs, start, tiles.classes, False)
+            for lane in range(min(LANES, points - start)):
+                labels[start + lane] = tiles.summary[0, lane]
+                for row in range(len(summaries)):
+                    summaries[row][start + lane] = tiles.summary[row + 1, lane]
         first = claim(counter, SPAN)
 
 

@@ -23,6 +23,7 @@ __all__ = [
     "GROUP",
     "OPTIONS",
     "exp",
+    "inline",
     "log",
     "logsumexp",
     "multiply",
@@ -38,13 +39,13 @@ GROUP = 16
 # The kernels allocate nothing, so they need no reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INTERNAL: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
-_step, _inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
+_step, inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
 
 _LN2 = math.log(2)
 _HUGE = 2.0**60  # Its square still fits float32.
 
 
-@_inline
+@inline
 def _log1p_small(f: Any) -> Any:
     """log(1 + f) = 2·atanh(f / (2 + f)), for √½ ≤ 1 + f < √2."""
     s = f / (f + 2.0)
@@ -52,14 +53,14 @@ def _log1p_small(f: Any) -> Any:
     return s * ((((t * (2 / 9) + 2 / 7) * t + 2 / 5) * t + 2 / 3) * t + 2.0)
 
 
-@_inline
+@inline
 def log(x: Any) -> Any:
     """log x, for a positive normal x."""
     mantissa, twos = split(x)
     return twos * _LN2 + _log1p_small(mantissa - 1.0)
 
 
-@_inline
+@inline
 def exp(x: Any) -> Any:
     """eˣ for x < 88; zero where it would be subnormal."""
     n = (x * (1 / _LN2) + 1.5 * 2**23) - 1.5 * 2**23  # Rounds to a whole number.
@@ -113,7 +114,7 @@ def multiply(matrix: Any, source: Any, target: Any) -> None:
         store(target, second, b)
 
 
-@_inline
+@inline
 def whiten(model: Any, x: Any, z: Any) -> Any:
     """z = matrix·(x − center). With no matrix, x and z are one tile.
 
@@ -132,7 +133,7 @@ def whiten(model: Any, x: Any, z: Any) -> Any:
     return poison
 
 
-@_inline
+@inline
 def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
     """Σ log(1 + t²), rescaled after every factor and before squaring a huge t."""
     product, twos = splat(1.0), splat(0.0)
@@ -186,7 +187,7 @@ def score(model: Any, z: Any, scores: Any) -> bool:
     return far
 
 
-@_inline
+@inline
 def logsumexp(scores: Any, first: int, count: int) -> tuple[Any, Any]:
     """The largest of ``count`` rows and Σ exp(row − largest). Each row becomes its term."""
     top = load(scores, first)

@@ -8,9 +8,10 @@ A strided (B, rows, S) tensor arrives as a pointer and its three strides. F is 0
 import triton
 import triton.language as tl
 
+from .readout import read_out
 from .tiles import POINTS, ROWS, logsumexp, multiply, pull_back, read, rows, score, whiten, write
 
-__all__ = ["backward", "forward"]
+__all__ = ["backward", "forward", "predict"]
 
 
 @triton.jit
@@ -21,9 +22,9 @@ def _tiles(scratch, room, D: tl.constexpr):
 
 
 @triton.jit
-def _points(tile, count, size):
+def _points(tile, lanes, count, size):
     """Each point's image and place in it, as 64-bit numbers, and whether it exists."""
-    n = tl.arange(0, POINTS).to(tl.int64) + tl.cast(tile, tl.int64) * POINTS
+    n = lanes + tl.cast(tile, tl.int64) * POINTS
     return n // size, n % size, n < count
 
 
@@ -38,14 +39,13 @@ def forward(
     """Class log-densities: (B, F, S) → (B, C, S)."""
     z, scores = _tiles(scratch, room, D)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
-        b, s, live = _points(tile, count, size)
+        b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
         poison = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        score(z, poison, mean, inverse_scale, exponent, offset, scores, C * K, D)
         for first in range(0, C, ROWS):
             c = first + tl.arange(0, ROWS)
-            top, total = logsumexp(scores, c, C, K)
-            density = top + tl.log(total) + poison[None, :]
-            write(out + b * out_b + s * out_s, out_c, c, C, live, density)
+            top, total = logsumexp(scores, c, tl.arange(0, POINTS), C, K)
+            write(out + b * out_b + s * out_s, out_c, c, C, live, top + tl.log(total))
 
 
 @triton.jit(do_not_specialize=["count", "size"])
@@ -60,19 +60,18 @@ def backward(
     """The features' gradient, (B, F, S), from that of the class log-densities, (B, C, S)."""
     z, scores = _tiles(scratch, room, D)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
-        b, s, live = _points(tile, count, size)
+        b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
         poison = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        score(z, poison, mean, inverse_scale, exponent, offset, scores, C * K, D)
         for first in range(0, C, ROWS):  # Each score gives way to its own upstream gradient.
             c = first + tl.arange(0, ROWS)
-            top, total = logsumexp(scores, c, C, K)
+            top, total = logsumexp(scores, c, tl.arange(0, POINTS), C, K)
             weight = read(upstream + b * up_b + s * up_s, up_c, c, C, live)
-            weight = tl.where(weight == 0.0, 0.0, weight / total + poison[None, :])
             tl.debug_barrier()
             for k in range(K):
                 own, real = rows(scores, c * K + k), (c < C)[:, None]
-                share = tl.exp(tl.load(own, real, 0.0) - top)
-                tl.store(own, share * weight, real)
+                share = tl.exp(tl.load(own, real, 0.0) - top) / total
+                tl.store(own, tl.where(weight == 0.0, 0.0, share * weight), real)
         tl.debug_barrier()
         columns = out + b * out_b + s * out_s
         for first in range(0, D, ROWS):  # And z gives way to its gradient.
@@ -92,3 +91,44 @@ def backward(
                 block = multiply(matrix, f, d, F, D, 1, F, tl.load(rows(z, d)), block)
             write(columns, out_f, f, F, live, block)
         tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["count", "size"])
+def predict(
+    x, x_b, x_f, x_s,
+    host, host_b, host_c, host_s,
+    probs, probs_b, probs_c, probs_s,
+    labels, confidence, entropy, novelty,
+    seen, borrowed, weight, host_weight, bias, gate,
+    HOSTED: tl.constexpr, CLASSES: tl.constexpr, LANES: tl.constexpr,
+    center, matrix, mean, inverse_scale, exponent, offset,
+    scratch, room, count, size,
+    F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    """The whole of inference. The labels and the three summaries are flat.
+
+    The readout holds all classes at once, padded to CLASSES, for LANES points at a time.
+    """
+    z, scores = _tiles(scratch, room, D)
+    for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
+        b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
+        poison = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
+        score(z, poison, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        c = tl.arange(0, CLASSES)
+        for first in range(0, POINTS, LANES):
+            lanes = first + tl.arange(0, LANES)
+            image, place, real = _points(tile, lanes, count, size)
+            top, total = logsumexp(scores, c, lanes, C, K)
+            logits = top
+            if HOSTED:
+                logits = read(host + image * host_b + place * host_s, host_c, c, C, real)
+            p, label, sureness, spread, strangeness = read_out(
+                top + tl.log(total), logits, c,
+                seen, borrowed, weight, host_weight, bias, gate, HOSTED, D, C,
+            )  # fmt: skip
+            write(probs + image * probs_b + place * probs_s, probs_c, c, C, real, p)
+            n = image * size + place
+            tl.store(labels + n, label, real)
+            tl.store(confidence + n, sureness, real)
+            tl.store(entropy + n, spread, real)
+            tl.store(novelty + n, strangeness, real)

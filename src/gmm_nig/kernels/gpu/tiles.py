@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 __all__ = [
+    "INFINITY",
     "POINTS",
     "ROWS",
     "logsumexp",
@@ -27,7 +28,7 @@ ROWS = tl.constexpr(32)
 """Rows held in registers at once. Every tile is padded to a multiple of it."""
 _GROUP = tl.constexpr(16)
 _HUGE = tl.constexpr(2.0**60)  # Its square still fits float32.
-_INFINITY = tl.constexpr(float("inf"))
+INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def whiten(columns, stride, live, center, matrix, z, F: tl.constexpr, D: tl.cons
                 x = read(columns, stride, f, F, live) - tl.load(center + f, f < F, 0.0)[:, None]
                 block = multiply(matrix, d, f, D, F, F, 1, x, block)
         poison += tl.sum(block * 0.0, 0)
-        tl.store(rows(z, d), tl.where(tl.abs(block) < _INFINITY, block, 0.0))
+        tl.store(rows(z, d), tl.where(tl.abs(block) < INFINITY, block, 0.0))
     tl.debug_barrier()
     return poison
 
@@ -113,8 +114,10 @@ def _group_sum(z, mean, inverse_scale, m, first, COUNT: tl.constexpr, D: tl.cons
 
 
 @triton.jit
-def score(z, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: tl.constexpr):
-    """scores[m] = offset − exponent·Σ_d log(1 + t²)."""
+def score(
+    z, poison, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: tl.constexpr
+):
+    """scores[m] = offset − exponent·Σ_d log(1 + t²) + poison."""
     WHOLE: tl.constexpr = D // _GROUP * _GROUP
     for first in range(0, M, ROWS):
         index = first + tl.arange(0, ROWS)
@@ -124,27 +127,27 @@ def score(z, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: 
             total += _group_sum(z, mean, inverse_scale, m, start, _GROUP, D)
         if WHOLE < D:
             total += _group_sum(z, mean, inverse_scale, m, WHOLE, D - WHOLE, D)
-        if tl.max(tl.where(total < _INFINITY, 0, 1)) > 0:  # A far point overflowed the product.
+        if tl.max(tl.where(total < INFINITY, 0, 1)) > 0:  # A far point overflowed the product.
             far = tl.zeros((ROWS, POINTS), tl.float32)
             for d in range(D):
                 t = tl.abs(_standardise(z, mean, inverse_scale, m, d, D))
                 far += tl.where(t > _HUGE, 2.0, 1.0) * tl.log(tl.where(t > _HUGE, t, 1.0 + t * t))
-            total = tl.where(total < _INFINITY, total, far)
+            total = tl.where(total < INFINITY, total, far)
         total = tl.load(offset + m)[:, None] - tl.load(exponent + m)[:, None] * total
-        tl.store(rows(scores, index), total)
+        tl.store(rows(scores, index), total + poison[None, :])
     tl.debug_barrier()
 
 
 @triton.jit
-def logsumexp(scores, c, C: tl.constexpr, K: tl.constexpr):
-    """For classes c, the largest of their K scores and Σ exp(score − largest)."""
-    first = tl.minimum(c, C - 1) * K
-    top = tl.load(rows(scores, first))
+def logsumexp(scores, c, lanes, C: tl.constexpr, K: tl.constexpr):
+    """For classes c and some points, the largest of K scores and Σ exp(score − largest)."""
+    first = scores + tl.minimum(c, C - 1)[:, None] * K * POINTS + lanes[None, :]
+    top = tl.load(first)
     for k in range(1, K):
-        top = tl.maximum(top, tl.load(rows(scores, first + k)))
-    total = tl.zeros((ROWS, POINTS), tl.float32)
+        top = tl.maximum(top, tl.load(first + k * POINTS))
+    total = tl.zeros_like(top)
     for k in range(K):
-        total += tl.exp(tl.load(rows(scores, first + k)) - top)
+        total += tl.exp(tl.load(first + k * POINTS) - top)
     return top, total
 
 
