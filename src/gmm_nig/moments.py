@@ -30,7 +30,7 @@ class Moments(NamedTuple):
         count = weights.sum(-1)
         mean = weights @ x / count.clamp_min(_TINY).unsqueeze(-1)
         scatters = []
-        # Centring on each set's own mean keeps small spreads exact; one set at a time bounds memory.
+        # Centring on each set's mean keeps small spreads exact; a set at a time bounds memory.
         for k in range(weights.shape[-2]):
             deviation = x - mean[..., k : k + 1, :]
             weighted = deviation * weights[..., k, :, None]
@@ -53,3 +53,8 @@ class Moments(NamedTuple):
         """The same points with each set's weights multiplied by its factor, (M,)."""
         per_set = factor.reshape(-1, *[1] * (self.scatter.ndim - 1))
         return Moments(self.count * factor, self.mean, self.scatter * per_set)
+
+    def scatter_about(self, origin: Tensor) -> Tensor:
+        """Σ r·(x − o)(x − o)ᵀ, (M, D, D), about other origins o, (M, D), from full scatters."""
+        delta = self.mean - origin
+        return self.scatter + (self.count.unsqueeze(1) * delta).unsqueeze(2) * delta.unsqueeze(1)

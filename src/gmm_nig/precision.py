@@ -1,12 +1,13 @@
-"""A module whose buffers follow the model's device but never its dtype."""
+"""Keeping the head exact inside a model that runs in half precision."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-__all__ = ["FixedPrecision"]
+__all__ = ["FixedPrecision", "full_precision"]
 
 
 class FixedPrecision(nn.Module):
@@ -26,3 +27,11 @@ class FixedPrecision(nn.Module):
         for child in self.children() if recurse else ():
             child._apply(fn)
         return super()._apply(move, recurse=False)
+
+
+def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Switch autocast off on the tensor's device."""
+    device = tensor.device.type
+    if device == "meta" or (device == "mps" and not torch.amp.is_autocast_available(device)):
+        return nullcontext()
+    return torch.autocast(device, enabled=False)

@@ -20,8 +20,8 @@ def student_t_logpdf(
     with z = (x − μ)/σ. Half-precision input gives float32.
 
     Example:
-        >>> student_t_logpdf(torch.zeros(1), df=1.0).exp() * math.pi
-        tensor([1.])
+        >>> student_t_logpdf(torch.zeros(1), df=1.0).exp()  # 1/π
+        tensor([0.3183])
     """
     x = torch.as_tensor(x)
     dtype = torch.promote_types(x.dtype, torch.float32)

@@ -1,0 +1,54 @@
+"""The head's settings: one field for each thing that it adds to the published method."""
+
+import math
+from dataclasses import dataclass
+
+__all__ = ["PUBLISHED", "HeadConfig"]
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    """Settings of a `GMMNIGHead`. None depends on the features' scale, width or class count.
+
+    Attributes:
+        whiten: Decorrelate the features by their pooled within-class covariance.
+        prior_strength: 2α₀, the degrees of freedom that the variance prior is worth.
+        prior_scale: The prior's variance, as a multiple of the pooled within-component one.
+        saturation: The most degrees of freedom that data can add. None lets ν grow without end.
+        scan_correlation: ρ. A scan's n points of one class count as n / (1 + ρ(n − 1)).
+        scaling: Weigh the density and add class biases, learned in training and calibrated.
+        doubt: Fade to the uniform distribution far from the data.
+        density: Off leaves only a host's rescaled logits, to show what the density adds.
+        momentum: The share of a class's statistics that survives one update with that class.
+        update_points: The most points of one class that an update looks at.
+        max_features: Wider features are projected to this width first.
+        generative_weight: The generative loss's share; the rest is Lovász + focal.
+        focal_gamma: γ of the focal loss. At 0 it is the cross-entropy.
+    """
+
+    whiten: bool = True
+    prior_strength: float = 2.5
+    prior_scale: float = 1.0
+    saturation: float | None = 2.5
+    scan_correlation: float = 0.02
+    scaling: bool = True
+    doubt: bool = True
+    density: bool = True
+    momentum: float = 0.9
+    update_points: int = 128
+    max_features: int = 64
+    generative_weight: float = 0.1
+    focal_gamma: float = 2.0
+
+    def __post_init__(self) -> None:
+        for name in "prior_strength", "prior_scale", "saturation", "update_points", "max_features":
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"Expected a finite {name} above 0, received {value}.")
+        for name in "scan_correlation", "momentum", "generative_weight":
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"Expected {name} from 0 to 1, received {getattr(self, name)}.")
+
+
+# Plain Bayes' rule with uniform class priors. The paper gives no prior; this one is our best.
+PUBLISHED = HeadConfig(whiten=False, scaling=False, doubt=False, prior_scale=8.0)

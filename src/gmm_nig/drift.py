@@ -1,0 +1,117 @@
+"""Noticing that a whole scan is unfamiliar, and lowering its confidence.
+
+One point's novelty says little about weather or a changed sensor, because familiar points vary
+so much among themselves. The mean over a scan says a great deal.
+"""
+
+import torch
+from torch import Tensor
+
+from . import distributed
+from .calibration import Calibration
+from .fitting import Fit
+from .points import is_grid, rows
+from .precision import FixedPrecision
+from .sample import Reservoir
+from .uncertainty import Prediction, entropy
+
+__all__ = ["Drift", "ScanSample"]
+
+_SCANS, _POINTS = 48, 1024
+_STRENGTH = 4.0  # chosen on simulated shifts
+_LEAST_DEVIATION = 0.05  # scans of one place differ less than places do
+
+
+class ScanSample:
+    """Up to 1,024 points of each of 48 random scans, labelled or not, as prediction meets them."""
+
+    def __init__(self, features: int, sync: bool) -> None:
+        rank, self.ranks = distributed.placement(sync)
+        self.generator = torch.Generator().manual_seed(rank)
+        ids = torch.empty(0, dtype=torch.int64)
+        empty = [ids.double(), ids, ids, torch.empty(0, features, dtype=torch.float32)]
+        self.reservoir = Reservoir(empty, 1, _SCANS * _POINTS)
+
+    def add(self, features: Tensor, groups: Tensor) -> None:
+        """Take a batch, and the scan of each of its points, flat and on the CPU."""
+        scans = groups.unique()
+        chances = torch.rand(len(scans), dtype=torch.float64, generator=self.generator)
+        # One priority for a whole scan keeps its points together.
+        for at in chances.argsort()[:_SCANS]:
+            if chances[at] < self.reservoir.bar[0]:
+                index = (groups == scans[at]).nonzero()[:, 0]
+                index = index[torch.randperm(len(index), generator=self.generator)[:_POINTS]]
+                x = rows(features, index.to(features.device)).float().cpu()
+                stratum = torch.zeros_like(index)
+                self.reservoir.add([chances[at].expand(len(x)), stratum, groups[index], x])
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """Features, (N, F), and scans, (N,), from all ranks."""
+        if self.ranks > 1:
+            self.reservoir.share()
+        *_, groups, features = self.reservoir.table()
+        return features, groups
+
+
+class Drift(FixedPrecision):
+    """The level of held-out scans, and a temperature for scans above it.
+
+        level = mean over the scan of clamp((novelty − typical) / spread, −1, 1)
+        T     = 1 + 4·max(0, level − usual − 2·deviation)
+
+    Attributes:
+        usual, deviation: The mean and standard deviation of held-out scans' levels.
+    """
+
+    usual: Tensor
+    deviation: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        # No level is above 1, so an unfitted reference softens nothing.
+        self.register_buffer("usual", torch.ones((), dtype=torch.float32))
+        self.register_buffer("deviation", torch.ones((), dtype=torch.float32))
+
+    def fit(self, fit: Fit, features: Tensor, groups: Tensor) -> None:
+        """Set the reference from points, (N, F), and their scans, (N,)."""
+        novelty = fit.novelty(features, groups)
+        finite = novelty.isfinite()
+        _, scan, sizes = groups[finite].unique(return_inverse=True, return_counts=True)
+        if len(sizes):
+            levels = scan.bincount(_excess(novelty[finite], fit.calibration)) / sizes
+            mass = sizes / sizes.sum()
+            self.usual.copy_(usual := mass @ levels)
+            self.deviation.copy_((mass @ (levels - usual).square()).sqrt())
+
+    def score(self, novelty: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
+        """Each scan's level above the usual one, and the deviation that chance gives it, (B,).
+
+        `novelty` is (B, *) for B scans, or flat for one.
+        """
+        scans = novelty.flatten(1) if is_grid(novelty.unsqueeze(1)) else novelty.reshape(1, -1)
+        finite = scans < torch.inf
+        count = finite.sum(1).clamp_min(1)
+        level = _excess(scans, calibration).where(finite, 0).sum(1) / count
+        deviation = (self.deviation.clamp_min(_LEAST_DEVIATION).square() + 1 / count).sqrt()
+        return level - self.usual, deviation
+
+    def temperature(self, novelty: Tensor, calibration: Calibration) -> Tensor:
+        """T for each scan, (B,). It is 1 for a familiar scan, and with no calibration."""
+        level, deviation = self.score(novelty, calibration)
+        return 1 + _STRENGTH * (level - 2 * deviation).relu() * calibration.active
+
+    def soften(self, out: Prediction, calibration: Calibration) -> Prediction:
+        """p ∝ p^(1/T), which changes no label."""
+        temperature = self.temperature(out.novelty, calibration)
+        eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        if eager and temperature.device.type == "cpu" and (temperature == 1).all():
+            return out
+        powers = out.probs ** (1 / temperature).view(-1, *[1] * (out.probs.ndim - 1))
+        probs = powers / powers.sum(1, keepdim=True)
+        confidence = probs.gather(1, out.labels.unsqueeze(1)).squeeze(1)
+        return out._replace(probs=probs, confidence=confidence, entropy=entropy(probs))
+
+
+def _excess(novelty: Tensor, calibration: Calibration) -> Tensor:
+    """Clamped, so that a few strange points do not speak for the scan."""
+    return ((novelty - calibration.typical) / calibration.spread).clamp(-1, 1)

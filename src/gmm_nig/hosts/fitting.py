@@ -1,0 +1,129 @@
+"""One pass through a model's loader, and the division of what it gave."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+from operator import length_hint
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import distributed, fitting
+from ..drift import ScanSample
+from ..sample import Points
+from .alignment import match_labels, shrink_labels
+from .estimator import Estimator
+from .summary import Summary, score
+from .taps import Pass
+
+__all__ = ["Reading", "calibrate", "fit", "read"]
+
+
+class Reading(NamedTuple):
+    """The bounded remains of a loader: labelled points, their tally, and whole scans' points."""
+
+    points: Points
+    tally: Tensor
+    scan_features: Tensor
+    scan_groups: Tensor
+
+
+def read(
+    estimator: Estimator,
+    loader: Iterable[Any],
+    run: Callable[[Any], tuple[Pass, Tensor]],
+    groups: Callable[[Any], Tensor] | None,
+    max_batches: int | None,
+    title: str | None,
+) -> Reading:
+    """Sample a loader, whose batches `run` turns into a forward pass and labels."""
+    from tqdm.auto import tqdm
+
+    head = estimator.head
+    sample, scans = head.new_sample(estimator.has_host), ScanSample(head.in_features, head.sync)
+    total = min(filter(None, [length_hint(loader), max_batches]), default=None)
+    silent = title is None or distributed.placement(head.sync)[0] > 0
+    for batch in tqdm(islice(loader, max_batches), title, total, disable=silent):
+        seen, labels = run(batch)
+        labels = shrink_labels(match_labels(labels, seen.features), seen.features)
+        named = None if groups is None else groups(batch)
+        labels, named = head.check_batch(seen.features, labels, named, wait=True)
+        scans.add(seen.features, sample.add(seen.features, labels, named, seen.host_logits))
+    return Reading(sample.finish(), sample.tally, *scans.finish())
+
+
+def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summary:
+    """Fit on `main`, calibrate on `separate` or by cross-fitting, and score on neither."""
+    head, source = estimator.head, separate or main
+    fold, by_scan = fitting.split(source.points, 5, least=3 if separate is None else 2)
+    held = fold == fold.max()
+    # A class that lies wholly in the last scans is needed more in the fit than in the summary.
+    held &= torch.isin(source.points.labels, source.points.labels[~held])
+    scored, rest = source.points.select(held), source.points.select(~held)
+    statistics, calibration = (rest, None) if separate is None else (main.points, rest)
+    result = fitting.fit(
+        _for_head(estimator, statistics),
+        main.tally,
+        head.components,
+        head.config,
+        head.valid,
+        None if calibration is None else _for_head(estimator, calibration),
+    )
+
+    before = None
+    if estimator.in_model and head.fitted:
+        before = _score(estimator, scored)
+    elif scored.host is not None:
+        probs = scored.host.masked_fill(~head.valid.cpu(), -torch.inf).softmax(1)
+        before = score(scored, probs, (scored.host if estimator.keep_labels else probs).argmax(1))
+    keep = ~torch.isin(source.scan_groups, scored.groups) | (not by_scan)
+    _install(estimator, result, source.scan_features[keep], source.scan_groups[keep])
+
+    def amount(points: Points) -> str:
+        return f"{len(points.groups.unique())} scans"
+
+    if separate is not None:
+        data = f"Statistics: {amount(statistics)}. Calibration: {amount(rest)} of its own loader."
+    elif result.by_scan:
+        data = f"Statistics: {amount(rest)}. Calibration: each, against the others' statistics."
+    else:
+        data = f"Statistics: {amount(rest)}. Calibration: too few scans, so held-out points."
+    if by_scan:
+        data += f"\nScored on a sample of {amount(scored)} held out from both."
+    else:
+        data += "\nToo few scans to hold any out: scored on held-out points, which flatters."
+    share = (head.mixture.points / head.mixture.points.sum()).to(head.bias)
+    return Summary(
+        before,
+        _score(estimator, scored),
+        data,
+        density_weight=float(share @ head.calibration.weight),
+        host_weight=float(share @ head.calibration.host_weight) * head.hosted,
+        unseen=(head.valid & ~head.mixture.seen).nonzero()[:, 0].tolist(),
+    )
+
+
+def calibrate(estimator: Estimator, reading: Reading) -> None:
+    """Refit the calibration and the reference for scans, and leave the statistics."""
+    result = estimator.head.calibrated(_for_head(estimator, reading.points))
+    _install(estimator, result, reading.scan_features, reading.scan_groups)
+
+
+def _install(estimator: Estimator, result: fitting.Fit, features: Tensor, groups: Tensor) -> None:
+    estimator.drift.fit(result, features, groups)
+    estimator.head.install(result)
+    if distributed.placement(estimator.head.sync)[1] > 1:
+        distributed.adopt_first(estimator.drift)
+
+
+def _for_head(estimator: Estimator, points: Points) -> Points:
+    if estimator.head.hosted:
+        return points
+    return points._replace(host_logits=points.host_logits[:, :0])
+
+
+def _score(estimator: Estimator, points: Points) -> dict[str, Tensor]:
+    device = estimator.head.bias.device
+    host = None if points.host is None else points.host.to(device)
+    out = estimator.pointwise(points.features.to(device), host)
+    return score(points, out.probs, out.labels)
