@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from gmm_nig.kernels import class_log_density, cpu, reference
+from gmm_nig.kernels import threads as launcher
 
 
 @pytest.fixture
@@ -29,8 +30,11 @@ def run(script, *arguments, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_uses_as_many_threads_as_torch(make_mixture, threads, monkeypatch, count):
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("openmp", [True, False])
+def test_uses_as_many_threads_as_torch(make_mixture, threads, monkeypatch, count, openmp):
+    if not openmp:
+        monkeypatch.setattr(launcher, "_parallel", None)
     meeting, seen, allocate = threading.Barrier(count, timeout=30), [], cpu._allocate
 
     def spy(*arguments):
@@ -41,6 +45,16 @@ def test_uses_as_many_threads_as_torch(make_mixture, threads, monkeypatch, count
     threads(count)
     class_log_density(torch.randn(20_000, 8), make_mixture())
     assert len(seen) == count
+
+
+def test_an_interrupt_on_any_thread_reaches_the_caller(threads):
+    def work():
+        if threading.current_thread() is not threading.main_thread():
+            raise KeyboardInterrupt
+
+    threads(2)
+    with pytest.raises(KeyboardInterrupt):
+        launcher.on_each_thread(work)
 
 
 def test_concurrent_callers_get_the_single_threaded_result(make_mixture, threads):
@@ -54,7 +68,8 @@ def test_concurrent_callers_get_the_single_threaded_result(make_mixture, threads
         )
 
 
-def test_forked_workers_after_the_parent_has_run(make_mixture, threads):
+@pytest.mark.parametrize("count", [1, 2])
+def test_forked_workers_after_the_parent_has_run(make_mixture, threads, count):
     mixture, scans = make_mixture(), list(torch.randn(4, 3000, 8))
     threads(2)
     want = [class_log_density(scan, mixture) for scan in scans]
@@ -64,6 +79,7 @@ def test_forked_workers_after_the_parent_has_run(make_mixture, threads):
         num_workers=2,
         collate_fn=lambda scan: class_log_density(scan, mixture),
         multiprocessing_context="fork",
+        worker_init_fn=lambda _: torch.set_num_threads(count),
         timeout=30,
     )
     assert_close(list(loader), want, rtol=0, atol=0)

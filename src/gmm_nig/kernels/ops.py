@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import reference
+from . import reference, threads  # noqa: F401  # threads must note the process before any fork
 from .parameters import Components, Mixture, Readout
 
 __all__ = ["density", "predict"]

@@ -2,9 +2,8 @@
 
 import functools
 import hashlib
-import os
+import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from numba import boolean, float32, int64, njit, types
 from torch import Tensor
 
 from ..parameters import Mixture, Readout
+from ..threads import on_each_thread
 from . import passes
 from .lanes import LANES
 from .tiles import GROUP, OPTIONS
@@ -79,17 +79,16 @@ def _floats(tensor: Tensor) -> np.ndarray:
 def _run(body: Callable[..., None], mixture: Mixture, *arguments: Any) -> None:
     model, counter = _prepare(mixture), np.zeros(1, np.int64)
     batch, width, size = arguments[0].shape
-    kernel = _compile(body)
+    # The entry point skips Numba's type dispatch, which every thread would do under the GIL.
+    kernel = next(iter(_compile(body).overloads.values())).entry_point
 
     def work() -> None:
         kernel(counter, _allocate(model, width, mixture.num_classes), model, *arguments)
 
-    threads = min(torch.get_num_threads(), batch * size // (2 * passes.SPAN))
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    if batch * size > 2 * passes.SPAN:
+        on_each_thread(work)
+    else:
+        work()
 
 
 def _prepare(mixture: Mixture) -> _Model:
@@ -105,20 +104,14 @@ def _prepare(mixture: Mixture) -> _Model:
     return _Model._make([*arrays, variance, lead.astype(np.float32)])
 
 
-def _allocate(model: _Model, width: int, num_classes: int) -> _Tiles:
+def _allocate(model: _Model, width: int, classes: int) -> _Tiles:
     components, dims = model.mean.shape
-    # torch aligns memory to a cache line, which NumPy does not.
-    sizes = width, dims, dims, components, num_classes, num_classes, 4
-    empty = (torch.empty(rows, LANES, dtype=torch.float32, device="cpu") for rows in sizes)
-    tiles = _Tiles(*(tile.numpy() for tile in empty))
-    tiles.x[:] = tiles.classes[:] = tiles.host[:] = 0
+    ends = list(itertools.accumulate([width, dims, dims, components, classes, classes, 4]))
+    memory = np.zeros((ends[-1] + 1) * LANES, np.float32)
+    skip = -memory.ctypes.data % 64 // 4  # Start on a cache line.
+    rows = memory[skip : skip - LANES].reshape(-1, LANES)
+    tiles = _Tiles._make(rows[start:end] for start, end in itertools.pairwise([0, *ends]))
     return tiles if len(model.matrix) else tiles._replace(z=tiles.x)
-
-
-@functools.cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """One pool for each process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gmm_nig")
 
 
 @functools.cache
@@ -140,5 +133,4 @@ def _compile(body: Callable[..., None]) -> Any:
         passes.predict: [planes, readout, boolean[::1], int64[::1], types.UniTuple(row, 3)],
     }
     kernel.compile((int64[::1], tiles, model, planes, planes, *rest[body]))
-    kernel.disable_compile()
     return kernel
