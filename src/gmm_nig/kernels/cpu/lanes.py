@@ -21,6 +21,7 @@ __all__ = [
     "load",
     "maximum",
     "power_of_two",
+    "prefetch",
     "some",
     "splat",
     "split",
@@ -203,6 +204,19 @@ def transpose_block(_: Any, source: Any, target: Any, i: Any, j: Any) -> Any:
             builder.store(column, line(1, 0, k), align=4)
 
     return types.void(source, target, types.intp, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Ask for an address's line in the second-level cache. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, word = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], pointer), word(0), word(2), word(1)])
+
+    return types.void(types.intp), emit
 
 
 @intrinsic

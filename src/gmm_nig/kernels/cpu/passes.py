@@ -4,7 +4,7 @@ from typing import Any
 
 from .lanes import LANES, claim, load, splat, store, where
 from .readout import read_out
-from .tiles import inline, log, logsumexp, multiply, pull_back, score, transfer, whiten
+from .tiles import inline, log, logsumexp, multiply, next_tile, pull_back, score, transfer, whiten
 
 __all__ = ["SPAN", "backward", "forward", "predict"]
 
@@ -15,7 +15,7 @@ SPAN = 512
 def _class_density(tiles: Any, model: Any, features: Any, start: int) -> None:
     transfer(features, start, tiles.x, True)
     poison = whiten(model, tiles.x, tiles.z)
-    score(model, tiles.z, tiles.scores)
+    score(model, tiles.z, tiles.scores, next_tile(features, start))
     components = len(tiles.scores) // len(tiles.classes)
     for c in range(len(tiles.classes)):
         top, total = logsumexp(tiles.scores, c * components, components)
@@ -72,7 +72,7 @@ def backward(counter: Any, tiles: Any, model: Any, features: Any, upstream: Any,
             transfer(features, start, tiles.x, True)
             transfer(upstream, start, tiles.classes, True)
             poison = whiten(model, tiles.x, tiles.z)
-            far = score(model, tiles.z, tiles.scores)
+            far = score(model, tiles.z, tiles.scores, next_tile(features, start))
             spoiled = splat(0.0)
             for c in range(len(tiles.classes)):
                 _, total = logsumexp(tiles.scores, c * components, components)

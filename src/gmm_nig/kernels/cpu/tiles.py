@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from numba import njit, uintp
+from numba import intp, njit, uintp
 
 from .lanes import (
     BLOCK,
@@ -11,6 +11,7 @@ from .lanes import (
     load,
     maximum,
     power_of_two,
+    prefetch,
     some,
     splat,
     split,
@@ -27,6 +28,7 @@ __all__ = [
     "log",
     "logsumexp",
     "multiply",
+    "next_tile",
     "pull_back",
     "score",
     "transfer",
@@ -100,6 +102,17 @@ def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
         batch, at, done = batch + 1, 0, done + run
 
 
+@inline
+def next_tile(array: Any, start: int) -> tuple[int, int, int, int]:
+    """Where the tile after ``start`` lies: its address, and its runs' number, step and bytes."""
+    batch, at = divmod(start + LANES, array.shape[2])
+    image, down, across = array.strides
+    address = intp(array.ctypes.data) + batch * image + at * across
+    if down < across:
+        return address, LANES, across, 4 * array.shape[1]
+    return address, array.shape[1], down, 4 * LANES
+
+
 @_step
 def multiply(matrix: Any, source: Any, target: Any) -> None:
     """target = matrix @ source, two rows at a time so that each load is used twice."""
@@ -148,13 +161,20 @@ def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
 
 
 @_step
-def score(model: Any, z: Any, scores: Any) -> bool:
+def score(model: Any, z: Any, scores: Any, upcoming: Any) -> bool:
     """scores[m] = offset − exponent·log Π(1 + t²), with t = (z − μ)·w.
 
-    Returns whether any point was far enough to overflow a group's product.
+    Returns whether any point was far enough to overflow a group's product. Meanwhile it
+    prefetches the upcoming tile, a little with each component.
     """
     far = False
+    address, runs, step, length = upcoming
     for m in range(len(scores)):
+        run = m
+        while run < runs:
+            for line in range(0, length, 64):
+                prefetch(address + run * step + line)
+            run += len(scores)
         mean, inverse_scale, variance = model.mean[m], model.inverse_scale[m], model.variance[m]
         heavy_tailed = model.lead[m, 0] > 0
         product = splat(1.0)
