@@ -8,6 +8,7 @@ from .precision import FixedPrecision
 
 __all__ = ["Calibration", "fit_scaling", "fit_temperature"]
 
+_PULL = 1e-3
 _MISLABELLED = 1e-3  # caps one point's loss, so that a few outliers cannot flatten the rest
 
 
@@ -73,8 +74,8 @@ def fit_temperature(
         torch.ones(len(scores)) if weights is None else weights[keep].cpu(),
         valid.expand_as(scores),
         torch.zeros(classes),
-        scale_penalty=None,
-        bias_penalty=1e-4 if bias else None,
+        class_scales=False,
+        class_biases=bias,
     )
     return 1 / scale[0, 0].item(), shift.masked_fill(~valid, -1e4).to(logits.device)
 
@@ -88,38 +89,37 @@ def fit_scaling(
     allowed: Tensor,
     anchor: Tensor,
     *,
-    scale_penalty: float | None,
-    bias_penalty: float | None,
+    class_scales: bool,
+    class_biases: bool,
 ) -> tuple[Tensor, Tensor]:
     """Fit logit_c = Σ_t s[t, c]·terms[t, c] + b[c], with s > 0, by a bounded log loss.
 
-        loss = −Σ w·log((1 − ε)·p(label) + ε/C) / Σ w + penalties
+        loss = −Σ w·log((1 − ε)·p(label) + ε/C) / Σ w + λ·(squared strays)
 
     Args:
         terms: T scores of each point and class, at most 0, (T, N, C).
         labels, weights: (N,).
         allowed: The classes that compete for each point, (N, C).
         anchor: What b is pulled towards, (C,).
-        scale_penalty: The pull of a class's log s to the shared one. None shares s.
-        bias_penalty: The pull of b to the anchor. None fixes it there.
+        class_scales: Let each class's s stray from the shared one.
+        class_biases: Let b stray from the anchor.
 
     Returns:
         s, (T, C), and b, (C,).
     """
     count, points, classes = terms.shape
+    # A class with no point here could only be pushed down, so it sits out at the shared values.
+    present = labels.bincount(minlength=classes) > 0
+    if class_biases and present.sum() > 1:
+        allowed = allowed & present
     # Clones, since autograd cannot keep tensors made in inference mode.
     terms = terms.mT.masked_fill(~allowed.T, 0).contiguous()
     barred = torch.where(allowed.T, anchor.unsqueeze(1), -torch.inf).contiguous()
     labels, mass = labels.clone().unsqueeze(0), (weights / weights.sum()).float()
     shared = torch.zeros(count, 1, requires_grad=True)
-    # A small sample is held nearer to the shared values.
-    free = [
-        (torch.zeros(rows, classes, requires_grad=True), penalty + 1 / points)
-        if penalty is not None
-        else (torch.zeros(rows, classes), 0.0)
-        for rows, penalty in ((count, scale_penalty), (1, bias_penalty))
-    ]
-    (deviation, _), (shift, _) = free
+    deviation = torch.zeros(count, classes, requires_grad=class_scales)
+    shift = torch.zeros(1, classes, requires_grad=class_biases)
+    pull = _PULL + 1 / points  # a small sample is held nearer to the shared values
 
     def scale() -> Tensor:
         return (shared + deviation).clamp(-14, 7).exp()
@@ -130,9 +130,9 @@ def fit_scaling(
             logits = logits.addcmul(factor.unsqueeze(1), term[:, ::every])
         own = logits.softmax(0).gather(0, labels[:, ::every]).squeeze(0)
         fit = (own * (1 - _MISLABELLED) + _MISLABELLED / classes).log() * mass[::every]
-        # The first term stops a sample with no error from sharpening without end.
-        pulls = shared.relu().square().sum() / points
-        return pulls + sum(pull * value.square().sum() for value, pull in free) - fit.sum() * every
+        strays = deviation.square().sum() + shift.square().sum()
+        # The middle term stops a sample with no error from sharpening without end.
+        return pull * strays + shared.relu().square().sum() / points - fit.sum() * every
 
     # The bounded loss is flat where the scale is far too large, so find its order first.
     with torch.no_grad():
@@ -143,7 +143,7 @@ def fit_scaling(
             row.fill_(grid[torch.stack(tried).argmin()])
         shared.copy_(shared.maximum(shared.max() - 4))  # a term at zero could not come back
 
-    parameters = [shared, *(value for value, _ in free if value.requires_grad)]
+    parameters = [value for value in (shared, deviation, shift) if value.requires_grad]
     optimiser = torch.optim.LBFGS(
         parameters, max_iter=60, tolerance_change=1e-6, line_search_fn="strong_wolfe"
     )

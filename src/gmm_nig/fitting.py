@@ -193,12 +193,9 @@ def _fit_calibration(
         # A host's logits already hold the class frequencies.
         anchor = torch.zeros(classes)
         terms.append(host[usable].masked_fill(~valid, -torch.inf).log_softmax(1).clamp_min(-1e4))
-    # A class with no held-out point would only be pushed down, so it keeps the shared values.
-    allowed = density.isfinite() & (labels.bincount(minlength=classes) > 0)
-    if allowed.sum(1).max() < 2:
-        allowed = density.isfinite()
+    allowed = density.isfinite()
     scale, bias = fit_scaling(
-        torch.stack(terms), labels, weights, allowed, anchor, scale_penalty=1e-3, bias_penalty=1e-3
+        torch.stack(terms), labels, weights, allowed, anchor, class_scales=True, class_biases=True
     )
     calibration.weight.copy_(scale[0] * config.density)
     calibration.host_weight.copy_(scale[-1] * (host is not None))
