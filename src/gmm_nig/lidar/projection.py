@@ -26,6 +26,12 @@ class Sensor:
     mean: tuple[float, ...] = (12.12, 10.88, 0.23, -1.04, 0.21)
     std: tuple[float, ...] = (12.32, 11.47, 6.91, 0.86, 0.16)
 
+    def columns(self, x: Tensor, y: Tensor) -> Tensor:
+        """The column of each direction, as a whole float."""
+        return (
+            (self.width * (1 - torch.atan2(y, x) / math.pi) / 2).clamp(0, self.width - 1).floor()
+        )
+
 
 @dataclass(frozen=True)
 class RangeImage:
@@ -82,9 +88,8 @@ def project(points: Tensor, sensor: Sensor) -> RangeImage:
 
     height, width = sensor.height, sensor.width
     up, down = math.radians(sensor.fov_up), math.radians(sensor.fov_down)
-    column = (width * (1 - torch.atan2(y, x) / math.pi) / 2).clamp(0, width - 1)
     row = (height * (up - (z / distance).clamp(-1, 1).asin()) / (up - down)).clamp(0, height - 1)
-    pixel = (row.floor() * width + column.floor()).where(valid, 0).long()
+    pixel = (row.floor() * width + sensor.columns(x, y)).where(valid, 0).long()
 
     # Positive floats order as their bits do, so one minimum finds the nearest point's index.
     key = distance.view(torch.int32).long() << 32 | torch.arange(len(points), device=x.device)

@@ -23,8 +23,9 @@ _LAYOUTS = (
 
 def find_scans(
     path: Path | str,
-    split: str = "all",
+    split: str | None = None,
     *,
+    usual: str = "all",
     benchmark: Benchmark | None = None,
     intensity_scale: float | None = None,
 ) -> list[Scan]:
@@ -33,6 +34,7 @@ def find_scans(
     Arguments:
         split: "all", or a comma-separated list of official splits (train, val, test), sequences,
             scenes or single scans: "train", "08,09", "scene-0103", "08/000004".
+        usual: The split to take when none is asked for, if path has it; otherwise all scans.
         benchmark: The format. By default `.pcd.bin` files are nuScenes and others SemanticKITTI.
         intensity_scale: The stored intensity that means 1, if not the benchmark's: 255 for WADS.
     """
@@ -45,8 +47,9 @@ def find_scans(
             f"found no scans in {path}; expected a SemanticKITTI or nuScenes root, a sequence, "
             "or a folder of .bin files"
         )
-    wanted = {word.strip() for word in split.split(",")}
     known = {"all"}.union(*({official, scan.group, scan.name} for official, scan in found))
+    split = split or (usual if usual in known else "all")
+    wanted = {word.strip() for word in split.split(",")}
     if missing := wanted - known:
         groups = sorted({scan.group for _, scan in found})
         raise ValueError(

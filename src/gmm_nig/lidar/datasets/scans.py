@@ -77,8 +77,8 @@ class Scan:
         scale = self.intensity_scale or self.benchmark.intensity_scale
         return read_points(self.path, self.benchmark.columns, scale)
 
-    def raw_labels(self) -> Tensor:
-        """The dataset's own class ids, without instance ids, (N,)."""
+    def check_labels(self) -> Path:
+        """The label file, if there is one of the right length. Reads neither file."""
         if self.label_path is None:
             raise ValueError(f"{self.path} has no label file; only prediction works without one")
         count = _count_points(self.path, self.benchmark.columns)
@@ -88,7 +88,11 @@ class Scan:
                 f"{self.label_path} has {size:,} bytes, expected {expected:,} for the {count:,} "
                 f"points of {self.path.name}; it is truncated or belongs to another scan"
             )
-        raw = np.fromfile(self.label_path, self.benchmark.label_dtype)
+        return self.label_path
+
+    def raw_labels(self) -> Tensor:
+        """The dataset's own class ids, without instance ids, (N,)."""
+        raw = np.fromfile(self.check_labels(), self.benchmark.label_dtype)
         return torch.from_numpy(raw.astype(np.int64) & 0xFFFF)
 
     def labels(self) -> Tensor:

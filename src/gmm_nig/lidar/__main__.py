@@ -1,0 +1,24 @@
+"""The ``gmm-nig`` command."""
+
+import sys
+from importlib.util import find_spec
+
+__all__ = ["main"]
+
+
+def main() -> None:
+    missing = [
+        name for name in ("jinja2", "lightning", "matplotlib", "typer") if not find_spec(name)
+    ]
+    if missing:
+        sys.exit(f"gmm-nig needs {', '.join(missing)}: pip install 'gmm-nig[lidar]'")
+    from gmm_nig.lidar.cli import app
+
+    try:
+        app(prog_name="gmm-nig")
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

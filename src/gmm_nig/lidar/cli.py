@@ -1,0 +1,203 @@
+"""The commands. Results go to standard output, and progress to standard error."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from gmm_nig.lidar import evaluation, tables
+from gmm_nig.lidar.config import SCALINGS, Config, Hardware, digest
+from gmm_nig.lidar.datasets import find_scans
+from gmm_nig.lidar.demo import run_demo
+from gmm_nig.lidar.files import refuse_existing
+from gmm_nig.lidar.methods import METHODS
+from gmm_nig.lidar.options import (
+    Accelerator,
+    Data,
+    IntensityScale,
+    Json,
+    Knn,
+    Overwrite,
+    Split,
+    parse_settings,
+    trains,
+)
+from gmm_nig.lidar.report import markdown_table, write_report
+from gmm_nig.lidar.runs import Workspace, describe, fingerprint
+from gmm_nig.lidar.segmenter import CHECKPOINT, Segmenter
+from gmm_nig.lidar.writers import FORMATS, write_predictions
+
+__all__ = ["app"]
+
+app = Typer(
+    help="LiDAR segmentation with calibrated uncertainty. Start with: gmm-nig demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Run = Annotated[Path, Argument(help=f"A finished run's folder, or its {CHECKPOINT}.")]
+
+
+@app.command()
+def demo(
+    data: Annotated[
+        Path | None, Option(help="Labelled scans, in place of simulated ones.")
+    ] = None,
+    out: Annotated[Path, Option(help="Where the picture and the report go.")] = Path("demo"),
+    steps: Annotated[int, Option(help="Training steps.")] = 600,
+    seed: Annotated[int, Option(help="Seeds the streets and the network.", min=0)] = 0,
+    intensity_scale: IntensityScale = None,
+    as_json: Json = False,
+) -> None:
+    """Train a small network until it overfits, wrap it, and compare. Needs no download.
+
+    Example: gmm-nig demo --data ~/semantickitti
+    """
+    summary, results, files = run_demo(data, out, steps, seed, intensity_scale)
+    table = markdown_table({title: [result] for title, result in results.items()})
+    text = f"{summary}\n\n{table}\n\nPicture: {files['picture']}\nReport:  {files['report']}"
+    _print(as_json, text, summary=summary, results=results, **files)
+
+
+@app.command()
+@trains
+def train(
+    config: Config,
+    workspace: Workspace,
+    method: Annotated[str, Option(help=", ".join(METHODS))] = "gmm-nig",
+    settings: Annotated[
+        list[str] | None, Option("--set", help="An option of the method, as NAME=VALUE.")
+    ] = None,
+    scaling: Annotated[
+        str | None,
+        Option(help=f"Fit on held-out scans: {', '.join(SCALINGS)}.", show_default="by method"),
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Train and calibrate a model, by default with the paper's recipe.
+
+    Example: gmm-nig train --data ~/semantickitti --out runs/salsanext --workers 8
+    """
+    config = replace(
+        config, method=method, scaling=scaling, options=parse_settings(settings or [])
+    )
+    path = workspace.folder / CHECKPOINT
+    if not overwrite:
+        refuse_existing(path)
+    if workspace.train([config]):
+        workspace.finish(config).save(path)
+        summary = workspace.summary
+        _print(
+            as_json,
+            f"{summary}\nModel: {path}",
+            model=path,
+            summary=summary,
+            config=asdict(config),
+        )
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    data: Data,
+    split: Split = None,
+    report: Annotated[
+        Path | None, Option(help="The HTML page to write.", show_default="beside the model")
+    ] = None,
+    knn: Knn = False,
+    intensity_scale: IntensityScale = None,
+    accelerator: Accelerator = "auto",
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Score a model on points, and write a report with pictures.
+
+    Example: gmm-nig evaluate runs/salsanext --data ~/semantickitti --knn
+    """
+    segmenter = Segmenter.load(run, Hardware(accelerator).device)
+    config = segmenter.config
+    scans = find_scans(
+        data, split, usual="val", benchmark=config.benchmark, intensity_scale=intensity_scale
+    )
+    if report is None:
+        # Named by its inputs, so that it replaces nothing but its own earlier copy.
+        name = digest(asdict(config), fingerprint(scans), knn)
+        report = (run if run.is_dir() else run.parent) / f"report-{name}.html"
+    elif not overwrite:
+        refuse_existing(report)
+    title, result = METHODS[config.method].title, evaluation.evaluate(segmenter, scans, refine=knn)
+    summary = f"Backbone {config.backbone}{', with KNN' * knn}. Scored on {describe(scans)}."
+    write_report(report, {title: result}, segmenter, scans, summary=summary, refine=knn)
+    text = f"{summary}\n\n{markdown_table({title: [result]})}\n\nReport: {report}"
+    _print(as_json, text, **result, report=report)
+
+
+@app.command()
+@trains
+def compare(
+    config: Config,
+    workspace: Workspace,
+    data: Data,
+    table: Annotated[
+        list[str] | None,
+        Option(help=f"One or more of {', '.join(tables.TABLES)}.", show_default="methods"),
+    ] = None,
+    split: Split = None,
+    seeds: Annotated[int, Option(help="Runs a row, from --seed on.", min=1)] = 3,
+    knn: Knn = False,
+    intensity_scale: IntensityScale = None,
+    as_json: Json = False,
+) -> None:
+    """Make the paper's tables and further ablations. Finished runs are kept and not redone.
+
+    Example: gmm-nig compare --data ~/semantickitti --out runs/tables --table components
+    """
+    scans = find_scans(data, split, usual="val", intensity_scale=intensity_scale)
+    results = tables.compare(table or ["methods"], config, workspace, scans, seeds, knn)
+    if results:
+        summary = f"{workspace.summary} Scored on {describe(scans)}."
+        parts = [f"## {name}\n\n{markdown_table(rows)}" for name, rows in results.items()]
+        _print(as_json, "\n\n".join([summary, *parts]), summary=summary, tables=results)
+
+
+@app.command()
+def predict(
+    run: Run,
+    data: Data,
+    out: Annotated[Path, Option(help="The folder to write to.")],
+    formats: Annotated[
+        list[str] | None,
+        Option("--format", help=f"One or more of {', '.join(FORMATS)}.", show_default="npz"),
+    ] = None,
+    split: Annotated[str, Option(help="all, train, val, test, or a list such as 08,09.")] = "all",
+    knn: Knn = False,
+    intensity_scale: IntensityScale = None,
+    accelerator: Accelerator = "auto",
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Write each point's label, confidence, entropy and novelty.
+
+    Example: gmm-nig predict runs/salsanext --data 000000.bin --out predictions --format ply
+    """
+    segmenter = Segmenter.load(run, Hardware(accelerator).device)
+    benchmark = segmenter.config.benchmark
+    scans = find_scans(data, split, benchmark=benchmark, intensity_scale=intensity_scale)
+    files = write_predictions(
+        segmenter,
+        scans,
+        out,
+        formats or ["npz"],
+        split=split if split in ("train", "val") else "test",
+        refine=knn,
+        overwrite=overwrite,
+    )
+    _print(as_json, f"Predicted {describe(scans)} into {out}.", files=files)
+
+
+def _print(as_json: bool, text: str, **result: Any) -> None:
+    print(json.dumps(result, default=str) if as_json else text)

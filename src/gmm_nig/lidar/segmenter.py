@@ -1,0 +1,80 @@
+"""A finished model: points in, labels and their uncertainty out."""
+
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gmm_nig.lidar import knn
+from gmm_nig.lidar.config import Config
+from gmm_nig.lidar.files import save
+from gmm_nig.lidar.methods import build
+from gmm_nig.lidar.projection import project
+from gmm_nig.uncertainty import Prediction, entropy
+
+__all__ = ["CHECKPOINT", "Segmenter"]
+
+CHECKPOINT = "model.pt"
+_FORMAT = 1
+
+
+class Segmenter(nn.Module):
+    """A method with the projection before it and the way back after it.
+
+    Example:
+        ``Segmenter.load("runs/salsanext").predict(scan.points()).entropy``
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, self.method = config, build(config)
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @torch.no_grad()
+    def predict(self, points: Tensor, refine: bool = False) -> Prediction:
+        """Predict for points, (N, 4), in the benchmark's classes, where class 0 has probability 0.
+
+        An invalid point keeps its place, with label 0, uniform probabilities and infinite novelty.
+
+        Arguments:
+            refine: Average over the nearest pixels in range, instead of taking the point's own.
+        """
+        view = project(torch.as_tensor(points).to(self.device), self.config.sensor)
+        probs, novelty = self.method.predict(view.image.unsqueeze(0))
+        values = torch.cat([probs[0], novelty])
+        values = knn.refine(view, values) if refine else view.to_points(values)
+        invalid = ~view.valid | values.sum(1).isnan()
+        values[invalid, :-1], values[invalid, -1] = 1 / probs.shape[1], torch.inf
+        probs = F.pad(values[:, :-1], (1, 0))
+        confidence, labels = probs.max(1)
+        novelty = values[:, -1].contiguous()
+        return Prediction(labels.where(~invalid, 0), probs, confidence, entropy(probs), novelty)
+
+    def save(self, path: Path) -> None:
+        save({"format": _FORMAT, "config": asdict(self.config), "state": self.state_dict()}, path)
+
+    @classmethod
+    def load(cls, path: Path | str, device: str | torch.device = "cpu") -> "Segmenter":
+        """Load a checkpoint, or the one in a run's folder."""
+        path = Path(path, CHECKPOINT) if Path(path).is_dir() else Path(path)
+        if not path.is_file():
+            raise ValueError(f"{path} does not exist; `gmm-nig train` writes it when it finishes")
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            version = saved["format"]
+        except (pickle.UnpicklingError, EOFError, LookupError, OSError, RuntimeError, TypeError):
+            raise ValueError(
+                f"{path} is damaged, or is not the {CHECKPOINT} of a finished run"
+            ) from None
+        if version != _FORMAT:
+            raise ValueError(f"{path} has format {version}, expected {_FORMAT}; update gmm-nig")
+        segmenter = cls(Config(**saved["config"]))
+        segmenter.load_state_dict(saved["state"])
+        return segmenter.to(device)

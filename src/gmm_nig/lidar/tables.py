@@ -1,0 +1,112 @@
+"""The paper's tables and the ablations that it lacks, as changes to one recipe."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from gmm_nig.lidar.config import Config, check_choice
+from gmm_nig.lidar.datasets import Scan
+from gmm_nig.lidar.evaluation import Result, evaluate
+from gmm_nig.lidar.files import replacing
+from gmm_nig.lidar.methods import METHODS
+from gmm_nig.lidar.methods.published import Published
+from gmm_nig.lidar.runs import Workspace, fingerprint
+
+__all__ = ["TABLES", "compare"]
+
+Row = dict[str, Any]  # the fields of the recipe that a row changes
+
+
+def _ours(**options: Any) -> Row:
+    return {"method": "gmm-nig", "options": options}
+
+
+def _scaled(rows: dict[str, Row]) -> dict[str, Row]:
+    return {f"{title} + bias": row | {"scaling": "bias"} for title, row in rows.items()}
+
+
+def _named(*names: str) -> dict[str, Row]:
+    return {METHODS[name].title: {"method": name} for name in names}
+
+
+_BASELINES = _named("mc-dropout", "ensemble", "evidential", "ddu", "gmmseg")
+_PAPER = _named("gmm-nig-published") | {
+    "GMM-NIW, R = 8": {"method": "gmm-niw"},
+    "GMM-NIW, R = 12": {"method": "gmm-niw", "options": {"rank": 12}},
+}
+_DEFAULT = {"Default": _ours()}
+
+TABLES: dict[str, dict[str, Row]] = {
+    "methods": _named("softmax", "temperature", "temperature-bias")
+    | _BASELINES
+    | _PAPER
+    | _named("gmm-nig", "wrap"),
+    # Every method with the held-out scans that ours is calibrated on.
+    "calibrated": _named("temperature-bias") | _scaled(_BASELINES | _PAPER) | _named("gmm-nig"),
+    "components": {
+        "1": _ours(components=1),
+        "3 (default)": _ours(),
+        "5": _ours(components=5),
+        "10": _ours(components=10),
+    },
+    "covariance": _PAPER | _scaled(_PAPER),
+    "prior": _DEFAULT | {f"Strength {s}": _ours(prior_strength=s) for s in (0.25, 25)},
+    "focal": _DEFAULT | {"Cross-entropy for focal": _ours() | {"focal_gamma": 0.0}},
+    "additions": _DEFAULT
+    | {
+        "No whitening": _ours(whiten=False),
+        "No discount of evidence": _ours(saturation=None, scan_correlation=0),
+        "No temperature or biases": _ours(scaling=False),
+        "No linear term": _ours(host_logits=False),
+        "No doubt": _ours(doubt=False),
+        "No calibration scans": _ours() | {"scaling": "none"},
+    },
+}
+
+
+def compare(
+    names: Sequence[str],
+    base: Config,
+    workspace: Workspace,
+    scans: Sequence[Scan],
+    seeds: int,
+    refine: bool = False,
+) -> dict[str, dict[str, list[Result]]]:
+    """Each table's rows, with a result for every seed; empty in all but the first process."""
+    for name in names:
+        check_choice("table", name, TABLES)
+    if used := set(scans) & {*workspace.training, *workspace.calibration}:
+        raise ValueError(
+            f"{len(used)} of the scans to score are also used for training or calibration; "
+            "keep --training, --calibration and --split apart"
+        )
+    for scan in scans:
+        scan.check_labels()
+    plan = {
+        (name, title): [replace(base, seed=base.seed + n, **changes) for n in range(seeds)]
+        for name in names
+        for title, changes in TABLES[name].items()
+    }
+    if not workspace.train(config for configs in plan.values() for config in configs):
+        return {}
+
+    scored = fingerprint(scans)
+
+    def score(config: Config) -> Result:
+        path = workspace.folder / "results" / f"{workspace.key(config, scored, refine)}.json"
+        if not path.exists():
+            segmenter = workspace.finish(config)
+            result = evaluate(segmenter, scans, refine=refine, by_range=False)
+            if isinstance(segmenter.method, Published):
+                result["gflops"] = segmenter.method.flops() / 1e9
+            with replacing(path) as file:
+                file.write(json.dumps(result).encode())
+        return json.loads(path.read_bytes())
+
+    results: dict[str, dict[str, list[Result]]] = {name: {} for name in names}
+    for (name, title), configs in tqdm(plan.items(), "rows", disable=None, leave=False):
+        results[name][title] = [score(config) for config in configs]
+    return results

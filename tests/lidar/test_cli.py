@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from gmm_nig.lidar import demo, tables, training
+from gmm_nig.lidar.cli import app
+from gmm_nig.lidar.files import replacing
+from gmm_nig.lidar.segmenter import Segmenter
+
+COMMAND = [sys.executable, "-m", "gmm_nig.lidar"]
+TINY = ["--backbone=small", "--width=64", "--crop=32", "--batch-size=2", "--accelerator=cpu"]
+
+
+def run(*arguments):
+    done = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("command", ["demo", "train", "evaluate", "compare", "predict"])
+def test_help_has_an_example(command):
+    assert f"Example: gmm-nig {command}" in CliRunner().invoke(app, [command, "--help"]).output
+
+
+def test_train_evaluate_predict(streets, tmp_path):
+    train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--epochs", 8]
+    trained = run(*train, "--set", "components=2")
+    assert trained["config"]["steps"] == 28
+    assert trained["summary"].endswith("Held out 1 scan of 07.")
+
+    scored = run("evaluate", tmp_path, "--data", streets, "--knn")
+    assert list(scored["worst"]) == ["08/000000"]
+    assert scored["accuracy"] > 0.4
+    assert run("evaluate", tmp_path, "--data", streets, "--knn")["report"] == scored["report"]
+
+    scan = streets / "sequences/03/velodyne/000000.bin"
+    (file,) = run("predict", tmp_path / "model.pt", "--data", scan, "--out", tmp_path)["files"]
+    assert len(np.load(file)["entropy"]) == scan.stat().st_size // 16
+
+    before = (tmp_path / "model.pt").read_bytes()
+    with pytest.raises(ValueError, match="--overwrite"):
+        run(*train)
+    with pytest.raises(ValueError, match="--overwrite"):
+        run("evaluate", tmp_path, "--data", streets, "--report", tmp_path / "model.pt")
+    assert (tmp_path / "model.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("train --method best", "method to be one of"),
+        ("train --set colour=red", "does not take"),
+        ("train --set components", "NAME=VALUE"),
+        ("train --calibration none", "there are none"),
+        ("train --calibration all", "no scans are left"),
+        ("train --epochs 0", "steps above 0"),
+        ("compare --split 00", "also used for training"),
+        ("compare --table best", "table to be one of"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(streets, tmp_path, flags, message):
+    with pytest.raises(ValueError, match=message):
+        run(*flags.split(), "--data", streets, "--out", tmp_path, *TINY)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_error_is_one_line(tmp_path):
+    arguments = ["evaluate", tmp_path, "--data", tmp_path]
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: ")
+    assert done.stderr.count("\n") == 1
+
+
+def test_compare_keeps_finished_runs(streets, tmp_path, monkeypatch):
+    rows = {"plain": {"method": "softmax"}, "scaled": {"method": "temperature"}}
+    monkeypatch.setitem(tables.TABLES, "methods", rows)
+    compare = ["compare", "--data", streets, "--out", tmp_path, *TINY, "--steps", 4, "--seeds", 2]
+    first = run(*compare)
+    plain, scaled = first["tables"]["methods"].values()
+    assert len(list(tmp_path.glob("networks/*"))) == 2
+    assert plain[0]["nll"] != plain[1]["nll"]
+    assert plain[0]["nll"] != scaled[0]["nll"]
+    assert plain[0]["accuracy"] == pytest.approx(scaled[0]["accuracy"], abs=1e-3)
+
+    monkeypatch.setattr(training, "train_network", None)
+    assert run(*compare, "--knn") != first
+    monkeypatch.setattr(tables, "evaluate", None)
+    assert run(*compare) == first
+
+
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    path = tmp_path / "last.ckpt"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert path.read_text() == "old"
+
+
+def test_a_killed_run_resumes_to_the_same_model(streets, tmp_path):
+    train = ["train", "--data", streets, *TINY, "--steps", "40", "--checkpoint-every", "5"]
+    with subprocess.Popen([*COMMAND, *train, "--out", tmp_path / "killed"]) as process:
+        while process.poll() is None and not list(tmp_path.glob("killed/networks/*/last.ckpt")):
+            time.sleep(0.02)
+        process.kill()
+    (checkpoint,) = tmp_path.glob("killed/networks/*/last.ckpt")
+    done = torch.load(checkpoint, weights_only=True)["global_step"]
+    assert 0 < done < 40
+
+    with pytest.MonkeyPatch.context() as patch:
+        steps, step = [], training._Trainee.training_step
+        patch.setattr(
+            training._Trainee, "training_step", lambda s, b, i: steps.append(i) or step(s, b, i)
+        )
+        resumed = run(*train, "--out", tmp_path / "killed")
+    assert len(steps) == 40 - done
+    unbroken = run(*train, "--out", tmp_path / "unbroken")
+    states = [Segmenter.load(result["model"]).state_dict() for result in (resumed, unbroken)]
+    torch.testing.assert_close(*states)
+
+
+def test_two_processes(streets, tmp_path):
+    train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--epochs", "16", "--json"]
+    done = subprocess.run([*COMMAND, *train, "--devices", "2"], capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout)["config"]["steps"] == 28
+    assert run("evaluate", tmp_path, "--data", streets)["accuracy"] > 0.4
+
+
+def test_the_demo_runs_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_STREETS", 6)
+    first = run("demo", "--out", tmp_path, "--steps", 12)
+    assert first["summary"].startswith("Simulated")
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+    softmax, *_, wrapped = first["results"].values()
+    assert wrapped["nll"] < softmax["nll"]
+    second = run("demo", "--out", tmp_path, "--steps", 12)
+    assert list(second["results"].values())[-1]["nll"] == pytest.approx(wrapped["nll"])

@@ -1,0 +1,134 @@
+import json
+import math
+import shutil
+from dataclasses import replace
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+from gmm_nig.lidar.datasets import SEMANTICKITTI, find_scans
+from gmm_nig.lidar.evaluation import evaluate
+from gmm_nig.lidar.report import markdown_table, write_report
+from gmm_nig.lidar.segmenter import Segmenter
+from gmm_nig.lidar.writers import write_predictions
+
+
+@pytest.fixture
+def sweeps(tmp_path):
+    points = np.column_stack([np.random.default_rng(0).normal(0, 9, (99, 3)), np.ones((99, 2))])
+    points[0] = 0
+    points.astype("f4").tofile(tmp_path / "token.pcd.bin")
+    np.array([17, 24, 0] * 33, "u1").tofile(tmp_path / "token_lidarseg.bin")
+    return find_scans(tmp_path)
+
+
+@pytest.mark.parametrize("refine", [False, True])
+def test_bad_points_keep_their_place_with_no_confidence(segmenter, streets, refine):
+    points = find_scans(streets)[0].points()
+    bad = torch.tensor([[0, 0, 0, 0.5], [math.nan, 1, 1, 0.5]])
+    clean = segmenter.predict(points, refine)
+    dirty = segmenter.predict(torch.cat([bad, points, points[:9]]), refine)
+    for got, expected in zip(dirty, clean, strict=True):
+        torch.testing.assert_close(got[2:], torch.cat([expected, expected[:9]]))
+    assert dirty.labels[:2].tolist() == [0, 0]
+    assert dirty.confidence[:2].tolist() == pytest.approx([1 / 19] * 2)
+    assert dirty.novelty[:2].isposinf().all()
+    assert (clean.labels > 0).all()
+
+
+def test_scores_against_scikit_learn(segmenter, streets):
+    scans = find_scans(streets, "06,07,08")
+    result = evaluate(segmenter, scans)
+    outputs = [(*segmenter.predict(scan.points()), scan.labels()) for scan in scans]
+    labels, probs, _, entropy, _, truth = map(torch.cat, zip(*outputs, strict=True))
+    iou = metrics.jaccard_score(truth, labels, labels=range(1, 20), average=None, zero_division=0)
+    assert result["miou"] == pytest.approx(iou.mean())
+    assert result["miou_present"] == pytest.approx(iou[truth.unique() - 1].mean())
+    assert result["auroc"] == pytest.approx(metrics.roc_auc_score(labels != truth, entropy))
+    own = probs[range(len(truth)), truth].numpy()
+    assert result["nll"] == pytest.approx(-np.log(own).mean(), rel=1e-5)
+    assert sum(band["count"] for band in result["ranges"].values()) == len(truth)
+    assert list(result["worst"].values()) == sorted(result["worst"].values(), reverse=True)
+    json.dumps(result, allow_nan=False)
+
+
+def test_nuscenes_skips_absent_classes(tiny, sweeps):
+    result = evaluate(Segmenter(replace(tiny, dataset="nuscenes")), sweeps)
+    defined = [row["iou"] for row in result["classes"].values() if row["iou"] is not None]
+    assert len(defined) < 16
+    assert result["miou"] == pytest.approx(np.mean(defined))
+    assert result["count"] == 66
+
+
+def test_every_format_holds_the_prediction(segmenter, streets, tmp_path):
+    (scan,) = find_scans(streets, "08")
+    write_predictions(segmenter, [scan], tmp_path, ["npz", "ply", "submission"])
+    expected = segmenter.predict(scan.points())
+
+    header, body = (tmp_path / "08/000000.ply").read_bytes().split(b"end_header\n")
+    fields = [line.split()[1:] for line in header.decode().splitlines() if "property" in line]
+    ply = np.frombuffer(body, [(name, {"float": "<f4", "uchar": "u1"}[t]) for t, name in fields])
+    npz = np.load(tmp_path / "08/000000.npz")
+    assert f"element vertex {len(ply)}\n" in header.decode()
+    assert np.array_equal(ply["z"], scan.points()[:, 2])
+    assert np.array_equal(ply["scalar_label"], expected.labels)
+    assert np.array_equal(npz["labels"], expected.labels)
+    for name in "confidence", "entropy", "novelty":
+        assert np.array_equal(npz[name], getattr(expected, name))
+        assert np.array_equal(ply[f"scalar_{name}"], npz[name])
+
+    with ZipFile(tmp_path / "submission.zip") as archive:
+        *folders, file = archive.namelist()
+        raw = np.frombuffer(archive.read(file), "<u4")
+    assert folders == ["sequences/", "sequences/08/", "sequences/08/predictions/"]
+    assert torch.equal(SEMANTICKITTI.to_classes(torch.tensor(raw.astype(int))), expected.labels)
+
+    with pytest.raises(ValueError, match="--overwrite"):
+        write_predictions(segmenter, find_scans(streets), tmp_path, ["npz"])
+    assert not (tmp_path / "00").exists()
+
+
+def test_nuscenes_submission(tiny, sweeps, tmp_path):
+    segmenter = Segmenter(replace(tiny, dataset="nuscenes"))
+    write_predictions(segmenter, sweeps, tmp_path / "out", ["submission"], split="val")
+    with ZipFile(tmp_path / "out/submission.zip") as archive:
+        labels = np.frombuffer(archive.read("lidarseg/val/token_lidarseg.bin"), "u1")
+        meta = json.loads(archive.read("val/submission.json"))["meta"]
+    assert len(labels) == 99
+    assert 1 <= labels.min() <= labels.max() <= 16
+    assert [name for name in meta if meta[name]] == ["use_lidar"]
+    assert len(meta) == 5
+
+
+def test_the_report_is_self_contained_and_names_stay_text(segmenter, streets, tmp_path):
+    name = "<img src=x onerror=a()> $\\oops$ {{ 7 }}"
+    scans = find_scans(shutil.copytree(streets / "sequences/08", tmp_path / name))
+    results = {"<b>method": evaluate(segmenter, scans)}
+    write_report(tmp_path / "report.html", results, segmenter, scans, summary=name)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("&lt;img src=x onerror=a()&gt; $\\oops$ {{ 7 }}") == 3
+    assert "<b>method" not in page
+    assert page.count("<img") == page.count('<img src="data:image/png') == 2
+
+
+def test_table_gives_mean_and_spread():
+    rows = {"a": [{"ace": 0.01, "auroc": None}, {"ace": 0.03, "auroc": 0.5}]}
+    assert markdown_table(rows).splitlines()[-1] == "| a | 2.00 ± 1.41 |     – |"
+
+
+def test_a_wrong_checkpoint_is_named(segmenter, tmp_path):
+    path = tmp_path / "model.pt"
+    with pytest.raises(ValueError, match="does not exist"):
+        Segmenter.load(tmp_path)
+    segmenter.save(path)
+    whole = path.read_bytes()
+    for content in b"", b"text", whole[: len(whole) // 2]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="is damaged"):
+            Segmenter.load(path)
+    torch.save({"format": 99}, path)
+    with pytest.raises(ValueError, match="format 99"):
+        Segmenter.load(path)
