@@ -1,5 +1,7 @@
 """Values and gradients of every backend against the float64 formula."""
 
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -52,8 +54,9 @@ def test_tails_from_cauchy_to_gaussian_at_any_scale(device, make_mixture, check,
 
 
 @pytest.mark.parametrize("df", [3.0, 1e10])
-def test_far_points_are_not_clamped(device, make_mixture, check, df):
-    distance = torch.logspace(0, 30, 61, device=device)[:, None]
+@pytest.mark.parametrize("decades", [5, 30])
+def test_far_points_are_not_clamped(device, make_mixture, check, df, decades):
+    distance = torch.logspace(0, decades, 61, device=device)[:, None]
     # One component to a class: shares between huge, nearly equal scores are ill-conditioned.
     mixture = make_mixture(20, 20, components=1, df=df, device=device)
     mixture = mixture._replace(matrix=torch.eye(20, device=device))
@@ -164,3 +167,10 @@ def test_wrong_shapes_are_refused(make_mixture):
         class_log_density(torch.randn(2, 8), mixture._replace(num_classes=4))
     with pytest.raises(ValueError, match=r"received.*\(5,\)"):
         log_density(torch.randn(2, 8), Components(*mixture.components[:3], torch.zeros(5)))
+
+
+def test_more_tiles_than_workers(device, make_mixture, check, monkeypatch):
+    if device == "cpu" and "triton" in sys.modules:  # The interpreter is too slow for 1,024.
+        monkeypatch.setattr("gmm_nig.kernels.gpu._MAX_PROGRAMS", 2)
+    points = 300 if device == "cpu" else 200_000
+    check(torch.randn(points, 8, device=device), make_mixture(device=device), tolerance=1e-3)

@@ -17,7 +17,7 @@ from ..parameters import Mixture, Readout
 from ..threads import on_each_thread
 from . import passes
 from .lanes import LANES
-from .tiles import GROUP, OPTIONS
+from .tiles import GROUP, MODERATE, OPTIONS
 
 __all__ = ["backward", "forward", "predict"]
 
@@ -36,6 +36,7 @@ class _Model(NamedTuple):
     offset: np.ndarray
     variance: np.ndarray  # 1 / w², (M, D)
     lead: np.ndarray  # Π w² of each group, (M, ⌈D / GROUP⌉); 0 where the plain product is unsafe
+    moderate: bool  # Whether the means and variances are within what MODERATE allows
 
 
 class _Tiles(NamedTuple):
@@ -99,9 +100,11 @@ def _prepare(mixture: Mixture) -> _Model:
         variance = 1 / np.square(inverse_scale)
         starts = np.arange(0, mean.shape[1], GROUP)
         lead = 1 / np.multiply.reduceat(variance, starts, axis=1, dtype=np.float64)
-    moderate = (variance < _MAX_PLAIN_VARIANCE) & (variance > 1 / _MAX_PLAIN_VARIANCE)
-    lead[~moderate.all(1) | (exponent > _MAX_PLAIN_EXPONENT)] = 0
-    return _Model._make([*arrays, variance, lead.astype(np.float32)])
+    low, high = variance.min(1), variance.max(1)
+    plain = (low > 1 / _MAX_PLAIN_VARIANCE) & (high < _MAX_PLAIN_VARIANCE)
+    lead[~plain | (exponent > _MAX_PLAIN_EXPONENT)] = 0
+    moderate = low.min() > 1 / MODERATE and high.max() < MODERATE**2 and abs(mean).max() < MODERATE
+    return _Model._make([*arrays, variance, lead.astype(np.float32), bool(moderate)])
 
 
 def _allocate(model: _Model, width: int, classes: int) -> _Tiles:
@@ -125,7 +128,7 @@ def _compile(body: Callable[..., None]) -> Any:
         kernel.enable_caching()
     row, table, planes = float32[::1], float32[:, ::1], float32[:, :, :]
     tiles = types.NamedUniTuple(table, len(_Tiles._fields), _Tiles)
-    model = types.NamedTuple([row, table, table, table, row, row, table, table], _Model)
+    model = types.NamedTuple([row, table, table, table, row, row, table, table, boolean], _Model)
     readout = types.NamedTuple([boolean[::1]] * 2 + [row] * 4, Readout)
     rest: dict[Any, list[Any]] = {
         passes.forward: [],

@@ -18,8 +18,11 @@ def _class_density(tiles: Any, model: Any, features: Any, start: int) -> None:
     score(model, tiles.z, tiles.scores, next_tile(features, start))
     components = len(tiles.scores) // len(tiles.classes)
     for c in range(len(tiles.classes)):
-        top, total = logsumexp(tiles.scores, c * components, components)
-        store(tiles.classes, c, top + log(total) + poison)
+        if components == 1:
+            store(tiles.classes, c, load(tiles.scores, c) + poison)
+        else:
+            top, total = logsumexp(tiles.scores, c * components, components)
+            store(tiles.classes, c, top + log(total) + poison)
 
 
 def forward(counter: Any, tiles: Any, model: Any, features: Any, out: Any) -> None:
@@ -72,7 +75,7 @@ def backward(counter: Any, tiles: Any, model: Any, features: Any, upstream: Any,
             transfer(features, start, tiles.x, True)
             transfer(upstream, start, tiles.classes, True)
             poison = whiten(model, tiles.x, tiles.z)
-            far = score(model, tiles.z, tiles.scores, next_tile(features, start))
+            score(model, tiles.z, tiles.scores, next_tile(features, start))
             spoiled = splat(0.0)
             for c in range(len(tiles.classes)):
                 _, total = logsumexp(tiles.scores, c * components, components)
@@ -81,7 +84,7 @@ def backward(counter: Any, tiles: Any, model: Any, features: Any, upstream: Any,
                 weight = weight / total + spoiled
                 for m in range(c * components, (c + 1) * components):
                     store(tiles.scores, m, load(tiles.scores, m) * weight)
-            pull_back(model, tiles.z, tiles.scores, far, tiles.gradient)
+            pull_back(model, tiles.z, tiles.scores, tiles.gradient)
             if len(model.matrix):
                 multiply(model.matrix.T, tiles.gradient, tiles.x)
             transfer(out, start, tiles.x if len(model.matrix) else tiles.gradient, False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..readout import HOST_FLOOR
 from .lanes import load, maximum, splat, store, where
-from .tiles import exp, inline, log
+from .tiles import absolute, exp, inline, log
 
 __all__ = ["read_out"]
 
@@ -59,7 +59,7 @@ def read_out(readout: Any, valid: Any, dims: int, hosted: bool, tiles: Any) -> N
     novelty = top * (-1 / dims)
     ceiling, slope, threshold = readout.gate[0], readout.gate[1], readout.gate[2]
     odds = (novelty - threshold) * slope
-    small = exp(0.0 - maximum(odds, 0.0 - odds))
+    small = exp(0.0 - absolute(odds))
     doubt = where(odds > 0.0, 1.0, small) * ceiling / (small + 1.0)
     good = (share + doubt) * 0.0 + poison == 0.0
     doubt = where(good, doubt, 1.0)

@@ -22,7 +22,9 @@ from .lanes import (
 
 __all__ = [
     "GROUP",
+    "MODERATE",
     "OPTIONS",
+    "absolute",
     "exp",
     "inline",
     "log",
@@ -37,6 +39,8 @@ __all__ = [
 
 GROUP = 16
 """Factors multiplied between two rescalings of the product."""
+MODERATE = 2.0**20
+"""Products of four lengths up to this size, or down to its inverse root, fit float32."""
 
 # The kernels allocate nothing, so they need no reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -45,6 +49,12 @@ _step, inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
 
 _LN2 = math.log(2)
 _HUGE = 2.0**60  # Its square still fits float32.
+
+
+@inline
+def absolute(x: Any) -> Any:
+    """|x|."""
+    return maximum(x, 0.0 - x)
 
 
 @inline
@@ -151,8 +161,7 @@ def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
     """Σ log(1 + t²), rescaled after every factor and before squaring a huge t."""
     product, twos = splat(1.0), splat(0.0)
     for d in range(len(z)):
-        gap = load(z, d) - mean[d]
-        gap = maximum(gap, 0.0 - gap)
+        gap = absolute(load(z, d) - mean[d])
         huge = gap * inverse_scale[d] > _HUGE
         t = where(huge, gap * 2.0**-70, gap) * inverse_scale[d]
         product, more = split(product * (t * t + where(huge, 0.0, 1.0)))
@@ -161,13 +170,11 @@ def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
 
 
 @_step
-def score(model: Any, z: Any, scores: Any, upcoming: Any) -> bool:
+def score(model: Any, z: Any, scores: Any, upcoming: Any) -> None:
     """scores[m] = offset − exponent·log Π(1 + t²), with t = (z − μ)·w.
 
-    Returns whether any point was far enough to overflow a group's product. Meanwhile it
-    prefetches the upcoming tile, a little with each component.
+    Meanwhile it prefetches the upcoming tile, a little with each component.
     """
-    far = False
     address, runs, step, length = upcoming
     for m in range(len(scores)):
         run = m
@@ -201,10 +208,8 @@ def score(model: Any, z: Any, scores: Any, upcoming: Any) -> bool:
         total = twos * _LN2 + _log1p_small(fraction)
         overflowed = peak * 0.0 != 0.0
         if some(overflowed):
-            far = True
             total = where(overflowed, _far_sum(z, mean, inverse_scale), total)
         store(scores, m, model.offset[m] - total * model.exponent[m])
-    return far
 
 
 @inline
@@ -221,17 +226,33 @@ def logsumexp(scores: Any, first: int, count: int) -> tuple[Any, Any]:
     return top, total
 
 
+@inline
+def _weight(model: Any, upstream: Any, m: int) -> Any:
+    """−2·exponent·upstream, flushed to zero before it could make slow subnormal products."""
+    weight = load(upstream, m) * (-2 * model.exponent[m])
+    return where(absolute(weight) < 1e-30, 0.0, weight)
+
+
 @_step
-def pull_back(model: Any, z: Any, upstream: Any, far: bool, gradient: Any) -> None:
-    """gradient[d] = Σ_m upstream[m]·(−2·exponent)·w·t / (1 + t²)."""
+def pull_back(model: Any, z: Any, upstream: Any, gradient: Any) -> None:
+    """gradient[d] = Σ_m −2·exponent·upstream[m]·a / (a² + 1/w²), with a = z − μ."""
+    reach = splat(0.0)
     for d in range(len(z)):
         store(gradient, d, 0.0)
-    for m in range(len(upstream)):
-        weight = load(upstream, m) * (-2 * model.exponent[m])
-        if not some(weight != 0.0):
-            continue
-        mean, inverse_scale = model.mean[m], model.inverse_scale[m]
+        reach = maximum(reach, absolute(load(z, d)))
+    paired = len(upstream) // 2 * 2 if model.moderate and not some(reach > MODERATE) else 0
+    for m in range(0, paired, 2):  # Division is the slow step, so two components share one.
+        first, second = _weight(model, upstream, m), _weight(model, upstream, m + 1)
+        for d in range(len(z)):
+            a, b = load(z, d) - model.mean[uintp(m), d], load(z, d) - model.mean[uintp(m + 1), d]
+            u, v = a * a + model.variance[uintp(m), d], b * b + model.variance[uintp(m + 1), d]
+            store(gradient, d, load(gradient, d) + (first * a * v + second * b * u) / (u * v))
+    for m in range(paired, len(upstream)):  # This form squares nothing, so it cannot overflow.
+        weight, mean, inverse_scale = (
+            _weight(model, upstream, m),
+            model.mean[m],
+            model.inverse_scale[m],
+        )
         for d in range(len(z)):
             t = (load(z, d) - mean[d]) * inverse_scale[d]
-            slope = 1.0 / (t + 1.0 / t) if far else t / (t * t + 1.0)
-            store(gradient, d, load(gradient, d) + slope * inverse_scale[d] * weight)
+            store(gradient, d, load(gradient, d) + inverse_scale[d] / (t + 1.0 / t) * weight)
