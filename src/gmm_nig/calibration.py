@@ -82,6 +82,7 @@ def fit_temperature(
 
 @torch.inference_mode(False)
 @torch.enable_grad()
+@torch.autocast("cpu", enabled=False)
 def fit_scaling(
     terms: Tensor,
     labels: Tensor,
@@ -137,10 +138,12 @@ def fit_scaling(
     # The bounded loss is flat where the scale is far too large, so find its order first.
     with torch.no_grad():
         shared.fill_(-9)
-        grid = torch.arange(-9.0, 4.0)
-        for row in reversed(shared):
-            tried = [(row.fill_(value), loss(1 + points // 10_000))[1] for value in grid]
-            row.fill_(grid[torch.stack(tried).argmin()])
+        for term in reversed(range(count)):
+            tried = {}
+            for order in range(-9, 6):
+                shared[term] = order
+                tried[order] = loss(1 + points // 10_000).item()
+            shared[term] = min(tried, key=tried.__getitem__)
         shared.copy_(shared.maximum(shared.max() - 4))  # a term at zero could not come back
 
     parameters = [value for value in (shared, deviation, shift) if value.requires_grad]

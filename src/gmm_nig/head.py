@@ -224,10 +224,9 @@ class GMMNIGHead(GuardedHead):
         self.install(fitting.fit(points, sample.tally, self.components, self.config, self.valid))
         if self.config.scaling and self.config.density:
             # Training resumes from here, and the head stays near calibrated when it does.
-            share = self.mixture.points.to(self.bias) / self.mixture.points.sum().item()
-            weight = share @ self.calibration.weight / self.base_weight
+            weight = self.mixture.average(self.calibration.weight) / self.base_weight
             with torch.no_grad():
-                self.log_weight.copy_(weight.log() / _GAIN)
+                self.log_weight.fill_(math.log(weight) / _GAIN)
                 self.bias.copy_(self.calibration.bias / _GAIN)
         return self
 

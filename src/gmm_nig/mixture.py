@@ -76,6 +76,10 @@ class ClassMixture(FixedPrecision):
         """The classes that have statistics, (C,)."""
         return self.known > 0
 
+    def average(self, values: Tensor) -> float:
+        """The mean of one value a class, (C,), over the points so far."""
+        return float(self.points @ values.to(self.points.device).double() / self.points.sum())
+
     def density(self, projection: Tensor | None = None) -> kernels.Mixture:
         """The predictive, as the kernels take it. A projection, (D, F), joins the whitening."""
         center, matrix, loc = self.center, self.matrix, self.loc
@@ -97,8 +101,8 @@ class ClassMixture(FixedPrecision):
             part.unflatten(0, (self.num_classes, -1))[classes].transpose(0, 1).unsqueeze(2)
             for part in self.density().components
         )
-        tails = [((z - mu) * w).square().log1p().sum(-1) for mu, w in zip(loc, scale, strict=True)]
-        scores = (offset - exponent * torch.stack(tails)).movedim(0, -1)
+        t = (z - loc).mul_(scale)
+        scores = (offset - exponent * t.mul_(t).add_(1).log_().sum(-1)).movedim(0, -1)
         start = _slices(z, weights, self.components)
         scores = torch.where(self.seen[classes, None, None], scores, start)
         return self.em.assign(scores, weights) * weights.unsqueeze(2)
@@ -106,8 +110,9 @@ class ClassMixture(FixedPrecision):
     def absorb(self, batch: Moments, tally: Tensor) -> None:
         """The streaming M-step. A class forgets only as far as it is in the batch."""
         keep = self.config.momentum ** (tally[0] / _FULL_UPDATE).clamp_max(1)
-        merged = self.moments.weighted(keep.repeat_interleave(self.components)).merge(batch)
-        self.assume(merged, torch.stack([self.points, self.evidence]) + tally)
+        self.moments.scale_(keep.repeat_interleave(self.components)).merge_(batch)
+        self.points += tally[0]
+        self.evidence += tally[1]
         self.rewhiten()
 
     def assume(self, moments: Moments, tally: Tensor) -> None:

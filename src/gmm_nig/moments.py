@@ -32,27 +32,35 @@ class Moments(NamedTuple):
         scatters = []
         # Centring on each set's mean keeps small spreads exact; a set at a time bounds memory.
         for k in range(weights.shape[-2]):
-            deviation = x - mean[..., k : k + 1, :]
-            weighted = deviation * weights[..., k, :, None]
-            scatters.append(weighted.mT @ deviation if full else (weighted * deviation).sum(-2))
+            root = (x - mean[..., k : k + 1, :]).mul_(weights[..., k, :, None].sqrt())
+            scatters.append(root.mT @ root if full else root.square().sum(-2))
         last = count.ndim - 1
         scatter = torch.stack(scatters, last)
         return cls(count.flatten(), mean.flatten(0, last), scatter.flatten(0, last))
 
     def merge(self, other: "Moments") -> "Moments":
         """Pool two summaries: S = Sₐ + S_b + δδᵀ·nₐ·n_b / (nₐ + n_b), with δ = x̄_b − x̄ₐ."""
-        count = self.count + other.count
-        share = (other.count / count.clamp_min(_TINY)).unsqueeze(-1)
-        delta = other.mean - self.mean
-        scaled = delta * self.count.unsqueeze(-1) * share
-        full = self.scatter.ndim == 3
-        between = scaled.unsqueeze(-1) * delta.unsqueeze(-2) if full else scaled * delta
-        return Moments(count, self.mean + share * delta, self.scatter + other.scatter + between)
+        return Moments(*(part.clone() for part in self)).merge_(other)
 
-    def weighted(self, factor: Tensor) -> "Moments":
-        """The same points with each set's weights multiplied by its factor, (M,)."""
-        per_set = factor.reshape(-1, *[1] * (self.scatter.ndim - 1))
-        return Moments(self.count * factor, self.mean, self.scatter * per_set)
+    def merge_(self, other: "Moments") -> "Moments":
+        """`merge`, in place."""
+        share = (other.count / (self.count + other.count).clamp_min(_TINY)).unsqueeze(1)
+        delta = other.mean - self.mean
+        scaled = delta * self.count.unsqueeze(1) * share
+        if self.scatter.ndim == 3:
+            self.scatter.addcmul_(scaled.unsqueeze(2), delta.unsqueeze(1))
+        else:
+            self.scatter.addcmul_(scaled, delta)
+        self.scatter.add_(other.scatter)
+        self.mean.addcmul_(share, delta)
+        self.count.add_(other.count)
+        return self
+
+    def scale_(self, factor: Tensor) -> "Moments":
+        """Multiply each set's weights by its factor, (M,), in place."""
+        self.count.mul_(factor)
+        self.scatter.mul_(factor.reshape(-1, *[1] * (self.scatter.ndim - 1)))
+        return self
 
     def scatter_about(self, origin: Tensor) -> Tensor:
         """Σ r·(x − o)(x − o)ᵀ, (M, D, D), about other origins o, (M, D), from full scatters."""

@@ -104,7 +104,7 @@ class NIWPosterior(FixedPrecision):
     @property
     def scale(self) -> Tensor:
         """Ψ, (M, D, D)."""
-        return self.prior_scale + self._with_prior().weighted(self._discount()).scatter
+        return self.prior_scale + self._with_prior().scale_(self._discount()).scatter
 
     @torch.no_grad()
     def update(self, x: Tensor, responsibilities: Tensor) -> None:

@@ -23,7 +23,6 @@ class GuardedHead(FixedPrecision):
 
     mixture: ClassMixture
     format_version: Tensor
-    valid: Tensor
     stray: Tensor
 
     def __init__(self, in_features: int, num_classes: int, ignore_index: int) -> None:
@@ -32,16 +31,20 @@ class GuardedHead(FixedPrecision):
         self.ignore_index = ignore_index
         # A float, so that averaging two state dicts cannot truncate it.
         self.register_buffer("format_version", torch.tensor(FORMAT, dtype=torch.float32))
-        self.register_buffer("valid", torch.arange(num_classes) != ignore_index, persistent=False)
         # The lowest and highest stray label since the last check; 0 is never one.
         self.register_buffer("stray", torch.zeros(2, dtype=torch.int64), persistent=False)
         self._fitted = False
         self.register_load_state_dict_post_hook(_look_again)
 
     @property
+    def valid(self) -> Tensor:
+        """The classes that may be predicted, (C,): all but an ignored class's channel."""
+        return torch.arange(self.num_classes, device=self.stray.device) != self.ignore_index
+
+    @property
     def fitted(self) -> bool:
         """Whether any class has statistics. Asks the device only until the answer is yes."""
-        if not (self._fitted or torch.compiler.is_compiling() or self.valid.is_meta):
+        if not (self._fitted or torch.compiler.is_compiling() or self.stray.is_meta):
             self._fitted = bool(self.mixture.seen.any())
         return self._fitted
 

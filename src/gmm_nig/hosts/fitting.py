@@ -92,13 +92,12 @@ def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summar
         data += f"\nScored on a sample of {amount(scored)} held out from both."
     else:
         data += "\nToo few scans to hold any out: scored on held-out points, which flatters."
-    share = (head.mixture.points / head.mixture.points.sum()).to(head.bias)
     return Summary(
         before,
         _score(estimator, scored),
         data,
-        density_weight=float(share @ head.calibration.weight),
-        host_weight=float(share @ head.calibration.host_weight) * head.hosted,
+        density_weight=head.mixture.average(head.calibration.weight),
+        host_weight=head.mixture.average(head.calibration.host_weight) * head.hosted,
         unseen=(head.valid & ~head.mixture.seen).nonzero()[:, 0].tolist(),
     )
 

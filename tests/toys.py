@@ -1,0 +1,58 @@
+"""Small models and data that many tests share."""
+
+import copy
+
+import torch
+from torch import nn
+
+from gmm_nig import GMMNIGHead
+
+D, C, K = 8, 3, 2
+
+
+def blobs(n=600, features=D, classes=C, apart=1.0, seed=None):
+    """Points around class means that are the same in every call."""
+    means = apart * torch.randn(classes, features, generator=torch.Generator().manual_seed(99))
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, (n,), generator=generator)
+    return means[labels] + torch.randn(n, features, generator=generator), labels
+
+
+def images(batch=2, size=(16, 24), **options):
+    x, labels = blobs(batch * size[0] * size[1], **options)
+    return x.view(batch, *size, -1).movedim(-1, 1).contiguous(), labels.view(batch, *size)
+
+
+def fitted_head(**options):
+    return GMMNIGHead(D, C, K, **options).fit(*blobs(seed=1))
+
+
+def mlp(width=16, classes=C):
+    return nn.Sequential(nn.Linear(D, width), nn.Tanh(), nn.Linear(width, classes))
+
+
+def convnet(classes=C, **last):
+    last = {"kernel_size": 1, **last}
+    return nn.Sequential(nn.Conv2d(D, 16, 1), nn.Tanh(), nn.Conv2d(16, classes, **last))
+
+
+def train(model, batches, loss=None, rate=0.02):
+    """A few Adam steps; `loss(output, labels)` is the cross-entropy by default."""
+    optimiser = torch.optim.Adam(model.parameters(), rate)
+    for x, labels in batches:
+        optimiser.zero_grad()
+        (loss or nn.functional.cross_entropy)(model(x), labels).backward()
+        optimiser.step()
+    return model
+
+
+def state(module):
+    return copy.deepcopy(module.state_dict())
+
+
+def assert_same_state(module, expected, **tolerance):
+    expected = expected if isinstance(expected, dict) else expected.state_dict()
+    torch.testing.assert_close(module.state_dict(), expected, **(tolerance or EXACT))
+
+
+EXACT = {"rtol": 0, "atol": 0}
