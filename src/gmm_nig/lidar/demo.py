@@ -19,7 +19,8 @@ from gmm_nig.lidar.simulate import write_simulated
 
 __all__ = ["run_demo"]
 
-_STREETS, _SCANS_A_PART = 24, 12
+_STREETS = 24
+_MOST_SCANS = 4, 12, 12  # to train on, to fit on and to score
 
 
 def run_demo(
@@ -39,19 +40,24 @@ def run_demo(
         "small",
         test[0].benchmark.name,
         seed,
-        crop=128,
+        crop=64,
         augment=False,
         focal_gamma=0,
     )
     workspace = Workspace(out, training, held_out, Hardware(logger="none"))
     workspace.train([base])
 
+    own = evaluate(workspace.finish(base), training, by_range=False)
     results = {}
     for method in "softmax", "temperature", "temperature-bias", "wrap":
         segmenter = workspace.finish(replace(base, method=method))
         results[METHODS[method].title] = evaluate(segmenter, test, by_range=method == "wrap")
 
-    summary = f"{kind} {workspace.summary} Scored on {describe(test)}."
+    new = results[METHODS["softmax"].title]
+    summary = (
+        f"{kind} {workspace.summary} Scored on {describe(test)}.\nThe network is right on "
+        f"{own['accuracy']:.0%} of its training points, and {new['accuracy']:.0%} of these."
+    )
     files = {"picture": out / "picture.png", "report": out / "report.html"}
     draw_scan(segmenter, test[0]).savefig(files["picture"], dpi=110)
     write_report(files["report"], results, segmenter, test, summary=summary)
@@ -70,4 +76,4 @@ def _thirds(scans: list[Scan]) -> list[Sequence[Scan]]:
         raise ValueError(f"the demo needs at least 3 labelled scans, found {len(scans)}")
     thirds = np.array_split(np.arange(len(groups)), 3)
     parts = [[scan for index in third for scan in groups[index]] for third in thirds]
-    return [thin(part, _SCANS_A_PART) for part in parts]
+    return list(map(thin, parts, _MOST_SCANS))

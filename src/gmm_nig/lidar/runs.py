@@ -107,7 +107,7 @@ def thin(scans: Sequence[Scan], most: int) -> Sequence[Scan]:
 
 def describe(scans: Sequence[Scan]) -> str:
     groups = sorted({scan.group for scan in scans})
-    names = ", ".join(groups if len(groups) <= 6 else [*groups[:2], "…", groups[-1]])
+    names = ", ".join(groups if len(groups) <= 6 else [groups[0], "…", groups[-1]])
     return f"{len(scans):,} scan{'s' * (len(scans) != 1)} of {names}"
 
 

@@ -33,7 +33,7 @@ def _named(*names: str) -> dict[str, Row]:
 
 
 _BASELINES = _named("mc-dropout", "ensemble", "evidential", "ddu", "gmmseg")
-_PAPER = _named("gmm-nig-published") | {
+_PAPER: dict[str, Row] = _named("gmm-nig-published") | {
     "GMM-NIW, R = 8": {"method": "gmm-niw"},
     "GMM-NIW, R = 12": {"method": "gmm-niw", "options": {"rank": 12}},
 }

@@ -15,15 +15,14 @@ __all__ = ["GMMSeg"]
 
 _PER_STEP = 20  # features that a component's queue takes in a step
 _M_STEP_EVERY = 5
-_ORIGINAL_STEPS = 160_000
 
 
 class GMMSeg(Method):
     """Diagonal Gaussians on the unit sphere, fitted by hard Sinkhorn-EM from queues of features.
 
     A class scores its best component, and a layer norm across classes gives the logits. The
-    original's queue of 32,000 and momentum of 0.999 suit 160,000 steps; in a shorter run its means
-    would stay random, so by default both shrink with the run.
+    original's queue of 32,000 and momentum of 0.999 suit a long run. In a short one its means
+    would stay random, so by default both shrink below 40,000 steps.
     """
 
     def __init__(
@@ -34,9 +33,8 @@ class GMMSeg(Method):
         momentum: float | None = None,
     ) -> None:
         super().__init__(config)
-        share = min(1, config.steps / _ORIGINAL_STEPS)
-        memory = memory or max(_PER_STEP, round(32_000 * share))
-        momentum = 0.999 ** (1 / share) if momentum is None else momentum
+        memory = max(_PER_STEP, memory or min(32_000, config.steps * 4 // 5))
+        momentum = min(0.999, 1 - _PER_STEP / memory) if momentum is None else momentum
         self.net.classifier = _Mixture(self.classes, components, memory, momentum)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
