@@ -6,7 +6,6 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .parameters import Components, Mixture, Readout
 from .readout import read_out
@@ -33,7 +32,7 @@ def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) 
         weights = (shares * weight.unsqueeze(-1)).flatten(-2) * (-2 * exponent)
         t = (z.unsqueeze(-2) - mean) * inverse_scale
         gradient = (weights.unsqueeze(-1) * (inverse_scale / (t + 1 / t))).sum(-2)
-        if len(mixture.matrix):
+        if mixture.matrix.numel():
             gradient = _multiply(gradient, mixture.matrix)
         target.copy_(gradient.where((weight != 0).any(-1, keepdim=True), 0))
 
@@ -51,9 +50,9 @@ def predict(
 def traceable_forward(features: Tensor, mixture: Mixture) -> Tensor:
     """(B, F, *) → (B, C, *). A graph cannot loop over a dynamic N, so this splits M instead."""
     z = _whiten(features.movedim(1, -1), mixture)
-    size = min(4, math.ceil(len(mixture.components.mean) / 16))
-    parts = zip(*(tensor.split(size) for tensor in mixture.components), strict=True)
-    scores = torch.cat([_score(z, Components(*part)) for part in parts], -1)
+    scores = _score(
+        z, mixture.components, min(4, math.ceil(mixture.components.mean.shape[0] / 16))
+    )
     return _by_class(scores, mixture).logsumexp(-1).movedim(-1, 1)
 
 
@@ -76,20 +75,33 @@ def _multiply(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _whiten(x: Tensor, mixture: Mixture) -> Tensor:
-    """(*, F) → (*, D); a non-finite point becomes NaN."""
+    """(*, F) → (*, D)."""
     z = x.to(mixture.components.mean.dtype)
-    if len(mixture.matrix):
+    if mixture.matrix.numel():
         z = _multiply(z - mixture.center, mixture.matrix.T)
-    return z.where(z.abs() < math.inf, math.nan)
+    return z
 
 
-def _score(z: Tensor, components: Components) -> Tensor:
-    """(*, D) → (*, M)."""
+def _score(z: Tensor, components: Components, piece: int | None = None) -> Tensor:
+    """(*, D) → (*, M), ``piece`` components at a time. A non-finite point gives NaN."""
     mean, inverse_scale, exponent, offset = components
-    t = (z.unsqueeze(-2) - mean) * inverse_scale
-    # log(1 + t²) = softplus(2·log|t|) cannot overflow, and needs no log1p, which ONNX lacks.
-    terms = functional.softplus(2 * t.abs().log(), threshold=40)
-    return offset - exponent * terms.sum(-1)
+    # So far out that t² could overflow, log(1 + t²) = 2·log r + log(1 + (t/r)²) for any component.
+    r = z.abs() * (inverse_scale.amax(0) / (torch.finfo(z.dtype).max ** 0.5 / 16))
+    r = r.where(r > 1, 1)
+    near, piece = (z / r).unsqueeze(-2), piece or mean.shape[0]
+    sums = [
+        _sum_log1p((near - mean[m : m + piece]) * inverse_scale[m : m + piece])
+        for m in range(0, mean.shape[0], piece)
+    ]
+    return offset - exponent * (torch.cat(sums, -1) + 2 * r.log().sum(-1, keepdim=True))
+
+
+def _sum_log1p(t: Tensor) -> Tensor:
+    """Σ log(1 + t²). ONNX has no log1p, so a small sum gets back what 1 + t² rounded away."""
+    square = t * t
+    rounded = square + 1
+    total = rounded.log().sum(-1)
+    return total + (square - (rounded - 1)).sum(-1).where(total < 1, 0)
 
 
 def _by_class(scores: Tensor, mixture: Mixture) -> Tensor:
