@@ -3,12 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .abstention import Abstention
 from .calibration import fit_temperature
 from .config import PUBLISHED, HeadConfig
+from .decomposition import decompose
 from .head import GMMNIGHead
 from .hosts import Handle, Summary, replace_classifier, wrap
+from .label_sets import LabelSets
+from .learning import adapt, add_class
 from .losses import discriminative_loss, focal_loss, generative_loss, lovasz_softmax
 from .niw import NIWPosterior
+from .novelty import NoveltyMeter
 from .posterior import NIGPosterior
 from .sinkhorn import SinkhornEM
 from .state import NotFittedError
@@ -20,15 +25,21 @@ if TYPE_CHECKING:
 
 __all__ = [
     "PUBLISHED",
+    "Abstention",
     "GMMNIGHead",
     "Handle",
     "HeadConfig",
+    "LabelSets",
     "NIGPosterior",
     "NIWPosterior",
     "NotFittedError",
+    "NoveltyMeter",
     "Prediction",
     "SinkhornEM",
     "Summary",
+    "adapt",
+    "add_class",
+    "decompose",
     "discriminative_loss",
     "entropy",
     "fit_temperature",

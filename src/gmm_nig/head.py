@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import distributed, fitting, kernels
 from .calibration import Calibration
 from .config import PUBLISHED, HeadConfig
+from .growth import widen
 from .losses import discriminative_loss, generative_loss
 from .mixture import ClassMixture
 from .moments import Moments
@@ -109,12 +110,14 @@ class GMMNIGHead(GuardedHead):
         self.require_fitted()
         with torch.no_grad():
             density = self.mixture.density(self.projection)
+            host_logits = widen(self, features, host_logits)
             return Prediction(*kernels.predict(features, density, self.readout(), host_logits))
 
     def scores(self, features: Tensor, host_logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The class log-densities and the logits, both differentiable."""
         self.check_features(features)
         density = self.log_density(project(features, self.projection))
+        host_logits = widen(self, features, host_logits)
         if not self.training:
             self.require_fitted()
             probs = kernels.read_out(density, self.width, self.readout(), host_logits)[1]

@@ -1,10 +1,12 @@
 """What a head's saved state must be, and what the head checks before it predicts."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .growth import resize
 from .labels import check_labels, labelled, widen_labels
 from .mixture import ClassMixture
 from .precision import FixedPrecision
@@ -28,7 +30,7 @@ class GuardedHead(FixedPrecision):
     def __init__(self, in_features: int, num_classes: int, ignore_index: int) -> None:
         super().__init__()
         self.in_features, self.num_classes = in_features, num_classes
-        self.ignore_index = ignore_index
+        self.ignore_index, self.added = ignore_index, 0
         # A float, so that averaging two state dicts cannot truncate it.
         self.register_buffer("format_version", torch.tensor(FORMAT, dtype=torch.float32))
         # The lowest and highest stray label since the last check; 0 is never one.
@@ -120,6 +122,13 @@ class GuardedHead(FixedPrecision):
                     f"Expected a head saved in format {FORMAT}, received format {version}. "
                     "Upgrade gmm-nig to the version that saved it."
                 )
+            # A state may have gained classes by `add_class`, or be from before the head did.
+            classes = len(state.get(prefix + "bias", self.valid))
+            added = round(float(state.get(prefix + "added_classes", 0)))
+            related = self.num_classes - self.added in (classes, classes - added)
+            if differs := related and (classes, added) != (self.num_classes, self.added):
+                resize(twin := copy.deepcopy(self), classes, added)
+                own = twin.state_dict(prefix=prefix)
             for key, tensor in own.items():
                 if key not in state or state[key].shape != tensor.shape:
                     received = tuple(state[key].shape) if key in state else "none"
@@ -127,6 +136,8 @@ class GuardedHead(FixedPrecision):
                         f"Expected {key} of shape {tuple(tensor.shape)} in the state, received "
                         f"{received}. Build the head with the arguments that it was saved with."
                     )
+            if differs:
+                resize(self, classes, added)
         super()._load_from_state_dict(state, prefix, *args)
 
 

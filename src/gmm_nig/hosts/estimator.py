@@ -46,6 +46,8 @@ class Estimator(nn.Module):
         out = self.head.predict(features, host_logits if self.head.hosted else None)
         if self.keep_labels and host_logits is not None:
             labels = host_logits.argmax(1)
+            if self.head.added:
+                labels = labels.where(out.labels < host_logits.shape[1], out.labels)
             confidence = out.probs.gather(1, labels.unsqueeze(1)).squeeze(1)
             out = out._replace(labels=labels, confidence=confidence)
         return out

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import distributed, fitting
 from ..drift import ScanSample
+from ..growth import widen
 from ..sample import Points
 from .alignment import match_labels, shrink_labels
 from .estimator import Estimator
@@ -48,7 +49,8 @@ def read(
         labels = shrink_labels(match_labels(labels, seen.features), seen.features)
         named = None if groups is None else groups(batch)
         labels, named = head.check_batch(seen.features, labels, named, wait=True)
-        scans.add(seen.features, sample.add(seen.features, labels, named, seen.host_logits))
+        host_logits = widen(head, seen.features, seen.host_logits)
+        scans.add(seen.features, sample.add(seen.features, labels, named, host_logits))
     return Reading(sample.finish(), sample.tally, *scans.finish())
 
 

@@ -1,0 +1,169 @@
+import copy
+import math
+
+import pytest
+import torch
+from toys import C, D, K, assert_same_state, blobs, fitted_head, mlp, state, train
+
+import gmm_nig
+from gmm_nig import GMMNIGHead, HeadConfig, adapt, add_class
+
+SCANS = [blobs(300, seed=seed) for seed in range(20)]
+
+
+def strangers(n, side=1):
+    return torch.randn(n, D) + 3 * side
+
+
+def everything(x):
+    return [(x, torch.ones(len(x), dtype=torch.bool))]
+
+
+def bare(**options):
+    return GMMNIGHead(D, C, K, **options).fit(SCANS)
+
+
+def attached(attach, **options):
+    torch.manual_seed(0)
+    uq = attach(train(mlp(32), SCANS, rate=0.01), **options)
+    uq.fit(SCANS, progress=False)
+    return uq
+
+
+BUILDS = {
+    "bare": bare,
+    "projected": lambda: bare(config=HeadConfig(max_features=7)),
+    "wrap": lambda: attached(gmm_nig.wrap),
+    "keep labels": lambda: attached(gmm_nig.wrap, keep_labels=True),
+    "no logits": lambda: attached(gmm_nig.wrap, host_logits=False),
+    "replace": lambda: attached(gmm_nig.replace_classifier),
+}
+
+
+@pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
+def test_added_classes_are_found_leave_the_rest_alone_and_reload(build, tmp_path):
+    source, x = build(), blobs(2000)[0]
+    fresh, original = copy.deepcopy(source), state(source)
+    before, old = source.predict(x), state(getattr(source, "head", source))
+    assert add_class(source, everything(strangers(20))) == C
+    assert add_class(source, everything(strangers(20, -1))) == C + 1
+    for label, side in (C, 1), (C + 1, -1):
+        out = source.predict(strangers(300, side))
+        assert (out.labels == label).float().mean() > 0.85
+        assert out.probs[:, label].mean() > 0.6
+    after = source.predict(x)
+    assert after.probs.shape == (len(x), C + 2)
+    assert (after.labels == before.labels).float().mean() > 0.98
+    new = getattr(source, "head", source).state_dict()
+    for key, value in old.items():
+        kept = new[key][: len(value)] if value.ndim else new[key]
+        torch.testing.assert_close(kept, value, rtol=1e-12, atol=1e-12, msg=key)
+
+    torch.save(source.state_dict(), tmp_path / "grown.pt")
+    fresh.load_state_dict(torch.load(tmp_path / "grown.pt", weights_only=True))
+    torch.testing.assert_close(fresh.predict(x), after, rtol=0, atol=0)
+    torch.testing.assert_close(sum(gmm_nig.decompose(fresh, x)), after.entropy)
+    source.load_state_dict(original)
+    torch.testing.assert_close(source.predict(x), before, rtol=0, atol=0)
+
+
+def test_a_grown_model_trains_calibrates_refits_exports_and_loads_strictly():
+    uq = attached(gmm_nig.replace_classifier)
+    add_class(uq, everything(strangers(20)))
+    data = [(torch.cat([x, strangers(50)]), torch.cat([y, torch.full([50], C)])) for x, y in SCANS]
+    x, labels = data.pop()
+    for change in (
+        lambda: train(uq.model.train(), data[:5], lambda _, y: uq.loss(y), rate=0.002),
+        lambda: uq.calibrate(data, progress=False),
+        lambda: uq.fit(data, progress=False),
+    ):
+        change()
+        assert (uq.predict(x).labels[labels == C] == C).float().mean() > 0.9
+    gmm_nig.replace_classifier(twin := mlp(32))
+    twin.load_state_dict(uq.model.state_dict())
+    with torch.no_grad():
+        torch.testing.assert_close(twin.eval()(x).softmax(1), uq.predict(x).probs)
+    exported = torch.export.export(uq.as_module(), (x,)).module()(x)
+    torch.testing.assert_close(exported.confidence, uq.predict(x).confidence, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("points", [1, 2, 5])
+def test_a_handful_of_points_is_enough(points):
+    head = bare()
+    label = add_class(head, strangers(points))
+    assert (head.predict(strangers(300)).labels == label).float().mean() > 0.8
+
+
+def test_higher_odds_find_more():
+    examples, x, found = torch.randn(50, D), torch.randn(500, D), []
+    for odds in 0.01, 1, 100:
+        head = fitted_head()
+        label = add_class(head, examples, odds=odds)
+        found.append((head.predict(x).labels == label).float().mean())
+    assert found[0] < 0.1 < found[1] < 0.9 < found[2]
+
+
+def test_the_new_label_steps_over_ignore_index():
+    for source in bare(ignore_index=C), attached(gmm_nig.wrap, ignore_index=C):
+        assert add_class(source, everything(strangers(20))) == C + 1
+        out = source.predict(strangers(100))
+        assert out.labels.mode().values == C + 1 and not out.probs[:, C].any()
+
+
+def test_a_grown_state_loads_into_a_head_built_that_large_and_no_other():
+    head, x = fitted_head(), strangers(9)
+    add_class(head, x)
+    (large := GMMNIGHead(D, C + 1, K)).load_state_dict(head.state_dict())
+    torch.testing.assert_close(large.predict(x), head.predict(x))
+    for other in GMMNIGHead(D, C + 2, K), GMMNIGHead(D, C, K + 1).fit(*blobs()):
+        before = state(other)
+        with pytest.raises(RuntimeError, match="arguments that it was saved with"):
+            other.load_state_dict(head.state_dict())
+        assert_same_state(other, before)
+
+
+def test_bad_examples_are_refused_and_change_nothing():
+    head, x = fitted_head(), strangers(9)
+    before = state(head)
+    for examples, options, message in [
+        ([(x, torch.ones(9).long())], {}, "boolean mask"),
+        ([(x, torch.zeros(9).bool())], {}, "received none"),
+        (x * torch.nan, {}, "received none"),
+        (x[:, :3], {}, "width"),
+        (x[0], {}, "tensor of shape"),
+        (x, {"odds": 0}, "odds"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            add_class(head, examples, **options)
+    with pytest.raises(ValueError, match="memory"):
+        adapt(head, SCANS, memory=0)
+    assert_same_state(head, before)
+
+
+@pytest.mark.parametrize("name", ["bare", "no logits"])
+def test_adapting_follows_a_new_place(name):
+    source, (x, labels) = BUILDS[name](), blobs(2000)
+    offset = (x[labels == 0].mean(0) - x[labels == 1].mean(0)) / 2
+    before = (source.predict(x + offset).labels != labels).float().mean()
+    adapt(source, [(x + offset, labels) for x, labels in SCANS[:3]])
+    assert (source.predict(x + offset).labels != labels).float().mean() < 0.7 * before
+
+
+def test_with_full_memory_it_is_the_textbook_update_of_that_class_alone():
+    config = HeadConfig(scan_correlation=0, saturation=None)
+    head, x = GMMNIGHead(D, C, 1, config=config).fit(SCANS), strangers(40)
+    expected, before = copy.deepcopy(head.mixture.posterior), state(head)
+    expected.update((x - head.mixture.center) @ head.mixture.matrix.T, torch.eye(C)[[1] * 40])
+    adapt(head, [(x, torch.ones(40).long())], memory=math.inf)
+    torch.testing.assert_close(
+        head.mixture.posterior.moments, expected.moments, rtol=1e-4, atol=1e-5
+    )
+    for key, value in head.state_dict().items():
+        rows = [0, 2] if key.startswith("mixture") and len(value) == C else ...
+        assert torch.equal(value[rows], before[key][rows]), key
+
+
+def test_adapting_teaches_a_class_that_the_fit_lacked():
+    head = GMMNIGHead(D, C + 1).fit(SCANS)
+    adapt(head, [(strangers(20), torch.full([20], C))])
+    assert (head.predict(strangers(300)).labels == C).float().mean() > 0.9
