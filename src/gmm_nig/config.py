@@ -51,4 +51,4 @@ class HeadConfig:
 
 
 # Plain Bayes' rule with uniform class priors. The paper gives no prior; this one is our best.
-PUBLISHED = HeadConfig(whiten=False, scaling=False, doubt=False, prior_scale=8.0)
+PUBLISHED = HeadConfig(whiten=False, scaling=False, doubt=False, prior_scale=20.0)
