@@ -2,6 +2,7 @@
 
 import re
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -11,7 +12,23 @@ __all__ = ["PARALLEL", "Layer", "find_classifier", "find_module", "shells", "wid
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 PARALLEL = (nn.DataParallel, DistributedDataParallel)
 
-_ROLE = re.compile(r"class|cls|head|seg|sem|logit|pred|final|last")
+_ROLE = re.compile(r"class|cls|head|seg|sem|logit|pred|final|last|(^|_)out(c|put)?(_conv)?$")
+_NO_CLASSIFIER = (
+    "If the model has no such classifier, say where the features are: pass features=, "
+    "in_features= and num_classes=."
+)
+
+
+class _Site(NamedTuple):
+    """A weighted layer of any kind, and the clues to whether it gives the model's output."""
+
+    path: str
+    module: nn.Module
+    inputs: int
+    outputs: int
+    depth: int  # indices of containers are not counted
+    named: bool  # its own name says so
+    loose: bool  # no layer or norm that is declared later takes its width
 
 
 def shells(model: nn.Module) -> list[nn.Module]:
@@ -37,61 +54,95 @@ def find_module(model: nn.Module, name: str | nn.Module) -> nn.Module:
                 return module
     raise ValueError(
         f"Expected a submodule of the model, received {name!r}. "
-        f"The likeliest classifiers are {_listing(_candidates(shells(model)[-1]))}."
+        f"The likeliest classifiers are {_listing(_search(shells(model)[-1])[0])}."
     )
 
 
 def find_classifier(model: nn.Module, name: str | nn.Module | None) -> Layer:
     """The named classifier, or the model's only candidate. A named block is searched."""
     scope = shells(model)[-1] if name is None else find_module(model, name)
-    candidates = _candidates(scope)
+    prefix = f"{name}." if name and isinstance(name, str) else ""
+    candidates, sure = _search(scope)
     if not candidates:
         raise ValueError(
-            f"Expected a Linear or a convolution with at least 2 outputs, received a "
-            f"{type(scope).__name__} with none. For a model with no such classifier, say where "
-            "the features are: pass features=, in_features= and num_classes=."
+            f"Expected a final Linear or convolution, received a {type(scope).__name__} with "
+            f"none. {_NO_CLASSIFIER}"
         )
-    if len(candidates) > 1:
-        within = f" within {name!r}" if isinstance(name, str) else ""
+    if not sure:
         raise ValueError(
-            f"Expected one final classifier, found{within}: {_listing(candidates)}. Pass the name "
-            "of the one that gives the model's output as the second argument. If the model has no "
-            "classifier, pass features=, in_features= and num_classes=."
+            f"Expected one clear final classifier, found {_listing(candidates, prefix)}. Pass the "
+            f"name of the one that gives the model's output as the second argument. "
+            f"{_NO_CLASSIFIER}"
         )
-    return next(iter(candidates.values()))
+    layer = candidates[0].module
+    if not isinstance(layer, Layer) or candidates[0].outputs < 2:
+        raise ValueError(
+            f"Expected a Linear or a plain convolution with at least 2 outputs, found the "
+            f"{type(layer).__name__} {_listing(candidates, prefix)}. A binary task needs two "
+            f"channels. {_NO_CLASSIFIER}"
+        )
+    return layer
 
 
-def _candidates(model: nn.Module) -> dict[str, Layer]:
-    """Layers that nothing seems to follow, narrowed by their names where that helps."""
+def _search(model: nn.Module) -> tuple[list[_Site], bool]:
+    """The layers that may give the output, and whether one of them clearly does.
+
+    Layers that cannot take a head (transposed, sparse, one output) compete too. Otherwise a model
+    that ends in one would get the head on its runner-up.
+    """
+    sites = _sites(model)
     followed = set()
     for block in model.modules():
         if isinstance(block, nn.Sequential):
             weighted = [child for child in block if any(p.ndim > 1 for p in child.parameters())]
             followed |= {inner for child, _ in pairwise(weighted) for inner in child.modules()}
-    layers = {path: m for path, m in model.named_modules() if isinstance(m, Layer)}
-    ends = {path: m for path, m in layers.items() if m not in followed and widths(m)[1] > 1}
+    ends = [site for site in sites if site.module not in followed]
+    named = [site for site in ends if site.named and site.loose]
+    # The last layer of each of the model's parts, unless a classifier declared earlier reads it.
+    tails = {site.path.split(".")[0]: site for site in sites}.values()
+    read = {site.inputs for site in named}
+    likely = named + [s for s in tails if s in ends and s.loose and s.outputs not in read]
+    if not likely:
+        return [site for site in ends if site.named] or ends[-1:], False
 
-    def feeds_another(layer: Layer) -> bool:
-        return any(
-            widths(layer)[1] == (widths(m)[0] if isinstance(m, Layer) else _norm_width(m))
-            for m in model.modules()
-            if m is not layer
-        )
-
-    unread = {path: layer for path, layer in ends.items() if not feeds_another(layer)}
-    named = {path: layer for path, layer in ends.items() if _ROLE.search(path.lower())}
-    if both := unread.keys() & named.keys():
-        # An auxiliary head gives the same classes, whatever it is called.
-        classes = {widths(ends[path])[1] for path in both}
-        return {path: layer for path, layer in unread.items() if widths(layer)[1] in classes}
-    # The class count may happen to be a hidden width too.
-    return {**named, **unread} or ends
+    # Other heads lie as near the top, or give the same classes.
+    depth, classes = max(site.depth for site in likely), {site.outputs for site in likely}
+    found = [
+        site
+        for site in ends
+        if site in likely
+        or (site.depth <= depth and (site.named or site.loose))
+        or (site.loose and site.outputs in classes)
+    ]
+    # A bare backbone has a last layer too: deep inside, and of a width that recurs.
+    first, inner = found[0], {site.inputs for site in sites[1:]}
+    return found, len(found) == 1 and (first.named or depth <= 1 or first.outputs not in inner)
 
 
-def _norm_width(module: nn.Module) -> int | None:
-    return getattr(module, "num_features", None)
+def _sites(model: nn.Module) -> list[_Site]:
+    """The model's weighted layers, in the order of their declaration."""
+    sites: list[_Site] = []
+    taken: set[int] = set()
+    for path, module in reversed(list(model.named_modules())):
+        own = vars(module)
+        inputs = own.get("in_features", own.get("in_channels"))
+        outputs = own.get("out_features", own.get("out_channels"))
+        # Blocks have such attributes too, but no weights of their own.
+        weighted = isinstance(module, Layer) or any(p.ndim > 1 for p in module.parameters(False))
+        if weighted and inputs is not None and outputs is not None:
+            names = [name.lower() for name in path.split(".") if not name.isdigit()] or [""]
+            named = bool(_ROLE.search(names[-1]))
+            # A wide expansion is split up before it is read, as by attention or a pixel shuffle.
+            split = bool(sites) and not named and outputs > max(inputs, 255)
+            loose = outputs not in taken and not split
+            sites.append(_Site(path, module, inputs, outputs, len(names), named, loose))
+            taken.add(inputs)
+        elif not own["_modules"]:
+            norm = own.get("num_features", own.get("num_channels"))
+            taken.update(own.get("normalized_shape", [norm]))
+    return sites[::-1]
 
 
-def _listing(layers: dict[str, Layer]) -> str:
-    shown = [f"{path!r} ({widths(m)[0]} → {widths(m)[1]})" for path, m in layers.items()]
+def _listing(sites: list[_Site], prefix: str = "") -> str:
+    shown = [f"{(prefix + s.path).strip('.')!r} ({s.inputs} → {s.outputs})" for s in sites]
     return ", ".join(shown if len(shown) <= 12 else [*shown[:6], "…", *shown[-6:]]) or "none"
