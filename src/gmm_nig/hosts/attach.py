@@ -192,7 +192,13 @@ def _callable(model: nn.Module) -> nn.Module:
 
 
 def _device(module: nn.Module) -> torch.device:
-    return next(module.parameters(), torch.empty(0)).device
+    device = next(module.parameters(), torch.empty(0)).device
+    if device.type == "meta":  # a loader would leave what it does not know as raw memory
+        raise ValueError(
+            "Expected a model with weights, received one on the meta device. Attach the head "
+            "after from_pretrained or to_empty, and then load its state with load_state_dict."
+        )
+    return device
 
 
 def _warm_start(owner: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,0 +1,270 @@
+"""The examples in examples/hosts, and each host's own way to save, resume and test.
+
+Tests named `torchvision_env` run from `make hosts`.
+"""
+
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import gmm_nig
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "hosts"
+HOSTS = ["deeplabv3", "lightning_module", "ptv3", "segformer", "smp_unet", "sphereformer"]
+
+
+@pytest.fixture(autouse=True)
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return import_module
+
+
+def assert_learned(out, labels):
+    """Valid probabilities, and more accurate than always naming the commonest class."""
+    known = (labels >= 0) & (labels < 19)
+    assert out.labels.shape == out.novelty.shape == labels.shape
+    assert_close(out.probs.sum(1), torch.ones_like(out.confidence))
+    assert (out.labels == labels)[known].sum() > labels[known].bincount().max()
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_example_adds_at_most_five_lines(host):
+    lines = (EXAMPLES / f"{host}.py").read_text(encoding="utf-8").splitlines()
+    assert 3 <= sum("  # +" in line for line in lines) <= 5
+    unmarked = [line for line in lines if "  # +" not in line and "gmm_nig.lidar" not in line]
+    assert not [line for line in unmarked if "gmm_nig" in line or "uq." in line]
+
+
+@pytest.mark.parametrize("host", ["lightning_module", "segformer", "sphereformer"])
+def test_example_learns(example, host):
+    assert_learned(*example(host).main())
+
+
+@pytest.mark.parametrize("host", ["deeplabv3", "ptv3", "smp_unet"])
+def test_torchvision_env_example_learns(example, host):
+    pytest.importorskip("torchvision")
+    assert_learned(*example(host).main())
+
+
+def test_torchvision_env_lraspp_through_its_summed_logits(example):
+    models = pytest.importorskip("torchvision.models.segmentation")
+    model = models.lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=19)
+    data = example("streets").images()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    model(torch.stack([image for image, _ in data]))
+    uq = gmm_nig.wrap(
+        model, "classifier", features=lambda x: x, in_features=19, num_classes=19, ignore_index=255
+    )
+    summary = uq.fit(DataLoader(data), progress=False)
+    assert summary.after["nll"] < np.log(19)
+    assert uq.predict(data[0][0][None]).resize((64, 128)).probs.shape == (1, 19, 64, 128)
+
+
+@pytest.fixture
+def crops(example):
+    return [(image[:, 16:48, :64], y[16:48, :64]) for image, y in example("streets").images()]
+
+
+def test_trainer_resumes_and_reloads_exactly(example, crops, tmp_path):
+    host, image = example("segformer"), crops[7][0][None]
+    host.write_tiny_model(tmp_path / "start")
+    whole, uq = host.build(tmp_path / "start")
+    host.build_trainer(whole, crops, tmp_path / "whole", steps=6).train()
+
+    resumed, _ = host.build(tmp_path / "start")
+    trainer = host.build_trainer(resumed, crops, tmp_path / "resumed", steps=6)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-3"))
+    assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+    uq.calibrate(DataLoader(crops[6:]), progress=False)
+    whole.save_pretrained(tmp_path / "final")
+    assert_close(host.reload(tmp_path / "final")[1].predict(image), uq.predict(image))
+    with pytest.raises(gmm_nig.NotFittedError):  # from_pretrained alone leaves the head out
+        host.build(tmp_path / "final")[0](image)
+
+
+def test_head_built_inside_from_pretrained_is_refused(example, tmp_path):
+    host = example("segformer")
+
+    class Subclass(host.SegformerForSemanticSegmentation):
+        def __init__(self, config):
+            super().__init__(config)
+            gmm_nig.replace_classifier(self)
+
+    host.write_tiny_model(tmp_path)
+    with pytest.raises(ValueError, match="after from_pretrained"):
+        Subclass.from_pretrained(tmp_path)
+
+
+def test_lightning_resumes_and_reloads_exactly(example, crops, tmp_path):
+    host, image = example("lightning_module"), crops[7][0][None]
+    loaders = DataLoader(crops[:3]), DataLoader(crops[6:7])
+
+    def fresh():
+        torch.manual_seed(0)
+        module = host.Segmenter()
+        module.net.dropout.p = 0  # Lightning does not save the random state
+        return module
+
+    whole, first, resumed = fresh(), fresh(), fresh()
+    host.build_trainer(tmp_path / "whole", epochs=2).fit(whole, *loaders)
+    trainer = host.build_trainer(tmp_path / "parts", epochs=1)
+    trainer.fit(first, *loaders)
+    path = trainer.checkpoint_callback.best_model_path
+    trainer = host.build_trainer(tmp_path / "resumed", epochs=2)
+    trainer.fit(resumed, *loaders, ckpt_path=path)
+    assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+    resumed.uq.calibrate(DataLoader(crops[3:6]), progress=False)
+    trainer.save_checkpoint(tmp_path / "final.ckpt")
+    loaded = host.Segmenter.load_from_checkpoint(tmp_path / "final.ckpt", weights_only=True)
+    assert_close(loaded.uq.predict(image), resumed.uq.predict(image))
+
+
+def test_lightning_sanity_check_names_its_remedy(example, crops, tmp_path):
+    host = example("lightning_module")
+    trainer = host.L.Trainer(default_root_dir=tmp_path, max_epochs=1, devices=1, logger=False)
+    with pytest.raises(gmm_nig.NotFittedError, match="num_sanity_val_steps=0"):
+        trainer.fit(host.Segmenter(), DataLoader(crops), DataLoader(crops))
+
+
+@pytest.fixture
+def voxels(example):
+    scans = [example("sphereformer").prepare(*scan) for scan in example("streets").read()]
+    for _, voxel_labels, labels, inverse in scans:
+        voxel_labels[::7] = 255
+        labels[inverse % 7 == 0] = 255
+    return scans
+
+
+def test_sphereformer_contract(example, voxels):
+    """In train.py's order: optimiser, DataParallel, a strict load of softmax weights, autocast."""
+    host = example("sphereformer")
+    softmax, model = nn.DataParallel(host.StandIn()).state_dict(), host.StandIn()
+    uq = gmm_nig.replace_classifier(model, ignore_index=255)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    parallel = nn.DataParallel(model)
+    parallel.load_state_dict(softmax, strict=True)
+    model.cpu()
+    for inputs, target, _, _ in voxels[:3]:
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(*inputs), target, torch.rand(19) + 1, ignore_index=255)
+        uq.update(target)
+        loss.backward()
+        optimizer.step()
+    assert uq.head.in_features == 32
+    assert uq.head.mixture.points.sum() == sum((scan[1] != 255).sum() for scan in voxels[:3])
+
+    inputs, _, labels, inverse = voxels[7]
+    with torch.no_grad():
+        output = model.eval()(*inputs)[inverse, :]
+    assert_close(uq.last().take(inverse).probs, output.softmax(1))
+    with pytest.raises(ValueError, match="labels of the voxels"):
+        uq.update(labels)
+
+
+def test_saved_features_give_the_head_of_the_live_model(example, voxels, tmp_path):
+    model, folder = example("sphereformer").StandIn().eval(), tmp_path / "features"
+    save = example("sphereformer_save").FeatureSaver(model.linear, folder)
+    for inputs, _, labels, inverse in voxels[:7]:
+        model(*inputs)
+        save(labels, inverse)
+    offline = example("sphereformer_fit").main(folder)
+
+    # The stand-in treats each voxel by itself, so it can be given one for each point.
+    def step(model, scan):
+        model(*(part[scan[3]] for part in scan[0]))
+        return scan[2]
+
+    live, loaded = (gmm_nig.wrap(model, ignore_index=255, scan_doubt=True) for _ in range(2))
+    live.fit(voxels[:7], step=step, progress=False)
+    loaded.load_state_dict(torch.load(folder / "head.pt", weights_only=True))
+    expected = live.predict(*voxels[7][0]).probs
+    assert_close(loaded.predict(*voxels[7][0]).probs, expected, rtol=0, atol=1e-3)
+    assert_close(offline.predict(save.features).probs, expected, rtol=0, atol=1e-3)
+
+
+class Segmentor(nn.Module):
+    """What the recipe needs of Pointcept's DefaultSegmentorV2."""
+
+    def __init__(self):
+        super().__init__()
+        self.seg_head = nn.Linear(8, 3)
+
+    def forward(self, batch):
+        return {"seg_logits": self.seg_head(batch["feat"])}
+
+
+class Summing:
+    """What it needs of SemSegTester, which empties each scan's dict and sums probabilities."""
+
+    @torch.no_grad()
+    def test(self):
+        assert self.test_loader.batch_size == 1 and len(self.test_loader)
+        self.model.eval()
+        for (scan,) in self.test_loader:
+            total = self.totals[scan.pop("name")] = torch.zeros(scan.pop("segment").size, 3)
+            for part in scan.pop("fragment_list"):
+                total[part["index"]] += self.model(part)["seg_logits"].softmax(1)
+
+
+def test_pointcept_recipe(monkeypatch, tmp_path):
+    registry = SimpleNamespace(register_module=lambda: lambda cls: cls)
+    for name, members in {
+        "engines.hooks.builder": {"HOOKS": registry},
+        "engines.hooks.default": {"HookBase": object},
+        "engines.test": {"TESTERS": registry, "SemSegTester": Summing},
+        "models.builder": {"MODELS": registry},
+        "models.default": {"DefaultSegmentorV2": Segmentor},
+    }.items():
+        monkeypatch.setitem(sys.modules, f"pointcept.{name}", SimpleNamespace(**members))
+    recipe = runpy.run_path(str(EXAMPLES / "pointcept_recipe.py"))
+    config = runpy.run_path(str(EXAMPLES / "pointcept_config.py"))
+
+    def build():
+        arguments = dict(config["model"])
+        return recipe[arguments.pop("type")](**arguments)
+
+    labels = torch.arange(300) % 4 - 1
+    batches = [{"feat": x + labels[:, None], "segment": labels} for x in torch.randn(6, 300, 8)]
+    model, hook = build(), recipe["GMMNIGCalibrator"]()
+    model(batches[0])
+    hook.trainer = SimpleNamespace(model=model, val_loader=batches[1:])
+    hook.after_epoch()
+
+    tester = recipe[config["test"]["type"]]()
+    tester.model, tester.cfg, tester.totals = build(), SimpleNamespace(save_path=tmp_path), {}
+    tester.model.load_state_dict(model.state_dict(), strict=True)
+    uq = gmm_nig.replace_classifier(tester.model)
+    assert uq.head.calibration.active == 1
+
+    # Points 100 to 199 are in both fragments, and `inverse` goes on to the original points.
+    inverse = np.random.default_rng(0).integers(300, size=500)
+    scans = []
+    for name, pair in ("a", batches[:2]), ("b", batches[2:4]):
+        indices = torch.arange(200), torch.arange(100, 300)
+        parts = [{"feat": b["feat"][i], "index": i} for b, i in zip(pair, indices, strict=True)]
+        scan = {"name": name, "segment": labels.numpy(), "fragment_list": parts}
+        scans.append(scan | {"inverse": inverse, "origin_segment": labels.numpy()[inverse]})
+    tester.test_loader = DataLoader(scans, collate_fn=list)
+    (tmp_path / "result").mkdir()
+    tester.test()
+
+    first, second = (uq.predict(part).novelty for part in parts)
+    novelty = torch.cat([first[:100], (first[100:] + second[:100]) / 2, second[100:]])
+    probs = F.normalize(tester.totals["b"], p=1)
+    expected = {"confidence": probs.amax(1), "entropy": gmm_nig.entropy(probs), "novelty": novelty}
+    with np.load(tmp_path / "result" / "b_uncertainty.npz") as saved:
+        assert_close(dict(saved), {key: value[inverse].numpy() for key, value in expected.items()})
