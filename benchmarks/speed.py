@@ -85,7 +85,7 @@ def inference():
             if name not in rivals.SLOW:
                 job()
             peaks[name] = peak_megabytes(job)
-        fastest = race(jobs, 0.5 if times else 2.0, rivals.SLOW)
+        fastest = race(jobs, 0.5 if times else 2.0, warm=True)
         for results, values in (times, fastest), (memory, peaks):
             results[size] = {
                 name: f"~{figure(value * count / SAMPLE)}" if name in sampled else figure(value)
@@ -98,7 +98,7 @@ def inference():
     table("ms", times)
     table("peak MB", memory)
     table("time ÷ `head.predict`'s", ratios)
-    print(f"\n~ Run on {SAMPLE:,} points and scaled up. A call of over 2 s is timed only once.")
+    print(f"\n~ Run on {SAMPLE:,} points and scaled up. The slowest calls are timed only once.")
     if DEVICE == "cuda":
         graph, features = torch.cuda.CUDAGraph(), clusters(POINTS, 64)[0]
         with torch.cuda.graph(graph):
@@ -116,7 +116,7 @@ def density():
         kernels.class_log_density(x[:999], mixture), slow(x[:999]), rtol=1e-4, atol=0
     )
     jobs = {factor: partial(head, x.repeat(factor, 1)) for factor in (1, 2, 5, 10)}
-    ms = race({**jobs, "slow": partial(slow, x)}, slow=["slow"])
+    ms = race({**jobs, "slow": partial(slow, x)})
     extra = peak_megabytes(jobs[1]) - POINTS * CLASSES * 4 / 1e6
     print(
         f"\nhead(features): {figure(ms[1])} ms; torch.distributions: {figure(ms['slow'])} ms, ",

@@ -26,12 +26,11 @@ def once(job):
     return 1e3 * (time.perf_counter() - start)
 
 
-def race(jobs, seconds=1.0, slow=()):
+def race(jobs, seconds=1.0, warm=False):
     """Each job's fastest call, in ms. They take turns, so that all meet the same disturbances."""
     times = {name: [] for name in jobs}
-    for name, job in jobs.items():
-        if name not in slow:  # Nothing is timed while it compiles.
-            job()
+    for job in () if warm else jobs.values():  # Nothing is timed while it compiles.
+        job()
     while waiting := [name for name in jobs if sum(times[name]) < 1e3 * seconds]:
         for name in waiting:
             times[name].append(once(jobs[name]))

@@ -4,7 +4,7 @@ from typing import Any
 
 from .lanes import LANES, claim, load, splat, store, where
 from .readout import read_out
-from .tiles import inline, log, logsumexp, multiply, next_tile, pull_back, score, transfer, whiten
+from .tiles import extent, inline, log, logsumexp, multiply, pull_back, score, transfer, whiten
 
 __all__ = ["SPAN", "backward", "forward", "predict"]
 
@@ -12,10 +12,10 @@ SPAN = 512
 
 
 @inline
-def _class_density(tiles: Any, model: Any, features: Any, start: int) -> None:
+def _class_density(tiles: Any, model: Any, features: Any, out: Any, start: int) -> None:
     transfer(features, start, tiles.x, True)
     poison = whiten(model, tiles.x, tiles.z)
-    score(model, tiles.z, tiles.scores, next_tile(features, start))
+    score(model, tiles.z, tiles.scores, (extent(features, start + LANES), extent(out, start)))
     components = len(tiles.scores) // len(tiles.classes)
     for c in range(len(tiles.classes)):
         if components == 1:
@@ -31,7 +31,7 @@ def forward(counter: Any, tiles: Any, model: Any, features: Any, out: Any) -> No
     first = claim(counter, SPAN)
     while first < points:
         for start in range(first, min(first + SPAN, points), LANES):
-            _class_density(tiles, model, features, start)
+            _class_density(tiles, model, features, out, start)
             transfer(out, start, tiles.classes, False)
         first = claim(counter, SPAN)
 
@@ -53,7 +53,7 @@ def predict(
     first = claim(counter, SPAN)
     while first < points:
         for start in range(first, min(first + SPAN, points), LANES):
-            _class_density(tiles, model, features, start)
+            _class_density(tiles, model, features, probs, start)
             if len(host):
                 transfer(host, start, tiles.host, True)
             read_out(readout, valid, len(tiles.z), len(host) > 0, tiles)
@@ -75,7 +75,9 @@ def backward(counter: Any, tiles: Any, model: Any, features: Any, upstream: Any,
             transfer(features, start, tiles.x, True)
             transfer(upstream, start, tiles.classes, True)
             poison = whiten(model, tiles.x, tiles.z)
-            score(model, tiles.z, tiles.scores, next_tile(features, start))
+            score(
+                model, tiles.z, tiles.scores, (extent(features, start + LANES), extent(out, start))
+            )
             spoiled = splat(0.0)
             for c in range(len(tiles.classes)):
                 _, total = logsumexp(tiles.scores, c * components, components)

@@ -26,11 +26,11 @@ __all__ = [
     "OPTIONS",
     "absolute",
     "exp",
+    "extent",
     "inline",
     "log",
     "logsumexp",
     "multiply",
-    "next_tile",
     "pull_back",
     "score",
     "transfer",
@@ -113,14 +113,23 @@ def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
 
 
 @inline
-def next_tile(array: Any, start: int) -> tuple[int, int, int, int]:
-    """Where the tile after ``start`` lies: its address, and its runs' number, step and bytes."""
-    batch, at = divmod(start + LANES, array.shape[2])
+def extent(array: Any, start: int) -> tuple[int, int, int, int]:
+    """Where the tile at ``start`` lies: its address, and its runs' number, step and bytes."""
+    batch, at = divmod(start, array.shape[2])
     image, down, across = array.strides
     address = intp(array.ctypes.data) + batch * image + at * across
     if down < across:
         return address, LANES, across, 4 * array.shape[1]
     return address, array.shape[1], down, 4 * LANES
+
+
+@inline
+def _prefetch(extent: Any, part: int, parts: int) -> None:
+    address, runs, step, length = extent
+    while part < runs:
+        for line in range(0, length, 64):
+            prefetch(address + part * step + line)
+        part += parts
 
 
 @_step
@@ -173,15 +182,11 @@ def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
 def score(model: Any, z: Any, scores: Any, upcoming: Any) -> None:
     """scores[m] = offset − exponent·log Π(1 + t²), with t = (z − μ)·w.
 
-    Meanwhile it prefetches the upcoming tile, a little with each component.
+    Meanwhile it prefetches two upcoming extents, a little with each component.
     """
-    address, runs, step, length = upcoming
     for m in range(len(scores)):
-        run = m
-        while run < runs:
-            for line in range(0, length, 64):
-                prefetch(address + run * step + line)
-            run += len(scores)
+        _prefetch(upcoming[0], m, len(scores))
+        _prefetch(upcoming[1], m, len(scores))
         mean, inverse_scale, variance = model.mean[m], model.inverse_scale[m], model.variance[m]
         heavy_tailed = model.lead[m, 0] > 0
         product = splat(1.0)
