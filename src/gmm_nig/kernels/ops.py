@@ -33,7 +33,7 @@ def _fused(device: torch.device) -> ModuleType:
 
 
 def _planes(tensor: Tensor) -> Tensor:
-    """(N, rows) or (B, rows, *) as (B, rows, S): a view of any dense or channels-last tensor."""
+    """(N, rows) or (B, rows, *) as (B, rows, S): a view of a contiguous or channels-last tensor."""
     return tensor.T[None] if tensor.ndim == 2 else tensor.flatten(2)
 
 
@@ -84,10 +84,8 @@ def _predict(
     labels, probs, *summaries = outputs = _empty_prediction(features, parameters, readout)
     if labels.numel():
         out = [_planes(probs), *(_planes(tensor.unsqueeze(1)) for tensor in (labels, *summaries))]
-        mixture, host = (
-            _mixture(parameters, probs.shape[1]),
-            None if host is None else _planes(host),
-        )
+        mixture = _mixture(parameters, probs.shape[1])
+        host = None if host is None else _planes(host)
         _backend(features).predict(_planes(features), mixture, Readout(*readout), host, out)
     return outputs
 

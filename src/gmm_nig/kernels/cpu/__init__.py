@@ -121,7 +121,9 @@ def _allocate(model: _Model, width: int, classes: int) -> _Tiles:
 def _compile(body: Callable[..., None]) -> Any:
     """Compile one version of a kernel that serves every layout."""
     # Numba's cache watches only the kernel's own file, so its name carries the other files' hash.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(
+        path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )
     body.__qualname__ = f"{body.__name__}_{hashlib.sha256(sources).hexdigest()[:12]}"
     kernel = njit(body, nogil=True, **OPTIONS)
     with suppress(RuntimeError):  # No folder is writable.

@@ -75,9 +75,8 @@ def backward(counter: Any, tiles: Any, model: Any, features: Any, upstream: Any,
             transfer(features, start, tiles.x, True)
             transfer(upstream, start, tiles.classes, True)
             poison = whiten(model, tiles.x, tiles.z)
-            score(
-                model, tiles.z, tiles.scores, (extent(features, start + LANES), extent(out, start))
-            )
+            upcoming = extent(features, start + LANES), extent(out, start)
+            score(model, tiles.z, tiles.scores, upcoming)
             spoiled = splat(0.0)
             for c in range(len(tiles.classes)):
                 _, total = logsumexp(tiles.scores, c * components, components)

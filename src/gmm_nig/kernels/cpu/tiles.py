@@ -110,6 +110,10 @@ def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
         outer, inner = array[batch, :, at : at + run], tile[:, done : done + run]
         _copy(outer if read else inner, inner if read else outer)
         batch, at, done = batch + 1, 0, done + run
+    # Spare lanes repeat a point, so that no result depends on what the tile held before.
+    for lane in range(done, LANES if read else 0):
+        for row in range(len(tile)):
+            tile[row, lane] = tile[row, 0]
 
 
 @inline
