@@ -33,7 +33,7 @@ def _fused(device: torch.device) -> ModuleType:
 
 
 def _planes(tensor: Tensor) -> Tensor:
-    """(N, rows) or (B, rows, *) as (B, rows, S): a view of a contiguous or channels-last tensor."""
+    """(N, rows) or (B, rows, *) as (B, rows, S); no copy if contiguous or channels-last."""
     return tensor.T[None] if tensor.ndim == 2 else tensor.flatten(2)
 
 
