@@ -6,7 +6,7 @@ from torch import Tensor
 from .labels import check_labels, check_shapes, labelled
 from .precision import FixedPrecision
 
-__all__ = ["Calibration", "fit_scaling", "fit_temperature"]
+__all__ = ["Calibration", "best_loss", "fit_scaling", "fit_temperature"]
 
 _PULL = 1e-3
 _MISLABELLED = 1e-3  # caps one point's loss, so that a few outliers cannot flatten the rest
@@ -116,7 +116,7 @@ def fit_scaling(
     # Clones, since autograd cannot keep tensors made in inference mode.
     terms = terms.mT.masked_fill(~allowed.T, 0).contiguous()
     barred = torch.where(allowed.T, anchor.unsqueeze(1), -torch.inf).contiguous()
-    labels, mass = labels.clone().unsqueeze(0), (weights / weights.sum()).float()
+    labels, mass = labels.clone(), (weights / weights.sum()).float()
     shared = torch.zeros(count, 1, requires_grad=True)
     deviation = torch.zeros(count, classes, requires_grad=class_scales)
     shift = torch.zeros(1, classes, requires_grad=class_biases)
@@ -129,11 +129,10 @@ def fit_scaling(
         logits = barred[:, ::every] + shift.T
         for factor, term in zip(scale(), terms, strict=True):
             logits = logits.addcmul(factor.unsqueeze(1), term[:, ::every])
-        own = logits.softmax(0).gather(0, labels[:, ::every]).squeeze(0)
-        fit = (own * (1 - _MISLABELLED) + _MISLABELLED / classes).log() * mass[::every]
-        strays = deviation.square().sum() + shift.square().sum()
+        fit = _bounded_loss(logits, labels[::every], mass[::every]) * every
+        penalty = deviation.square().sum() + shift.square().sum()
         # The middle term stops a sample with no error from sharpening without end.
-        return pull * strays + shared.relu().square().sum() / points - fit.sum() * every
+        return pull * penalty + shared.relu().square().sum() / points + fit
 
     # The bounded loss is flat where the scale is far too large, so find its order first.
     with torch.no_grad():
@@ -159,3 +158,16 @@ def fit_scaling(
 
     optimiser.step(closure)
     return scale().detach(), anchor + shift.detach()[0]
+
+
+def best_loss(scores: Tensor, labels: Tensor, weights: Tensor, anchor: Tensor) -> float:
+    """Roughly the least loss of s·scores + anchor over s ≤ 1, to rank scores, (N, C), quickly."""
+    scores, mass = scores.T.contiguous(), weights / weights.sum()
+    trials = (scale * scores + anchor.unsqueeze(1) for scale in torch.logspace(-1.2, 0, 13))
+    return min(_bounded_loss(logits, labels, mass).item() for logits in trials)
+
+
+def _bounded_loss(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:
+    """For logits with the classes first, (C, N)."""
+    own = logits.softmax(0).gather(0, labels.unsqueeze(0)).squeeze(0)
+    return -(own * (1 - _MISLABELLED) + _MISLABELLED / len(logits)).log() @ mass

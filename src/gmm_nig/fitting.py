@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import kernels
-from .calibration import Calibration, fit_scaling
+from .calibration import Calibration, best_loss, fit_scaling
 from .config import HeadConfig
 from .mixture import ClassMixture
 from .moments import Moments
@@ -65,8 +65,11 @@ def fit(
     if points.features.shape[1] > config.max_features:
         projection = discriminant_projection(points.features, points.labels, config.max_features)
         points = points._replace(features=project(points.features, projection))
-    fold, by_scan = split(points, _FOLDS if calibration is None else 1, least=2)
+    fold, by_scan = split(points, _FOLDS, least=2)
     mixture, others = _fit_mixture(points, fold, tally, components, config)
+    if points.host is None and config.scaling and by_scan:
+        share = _best_shrinkage(points, fold, others)
+        mixture, *others = (_shrunk(each, share) for each in (mixture, *others))
     if calibration is not None:
         return recalibrate(calibration, mixture, projection, valid)
     density = _log_density(points.features, fold, others)
@@ -152,6 +155,32 @@ def _fit_mixture(
     return settle(mixture, reduce(Moments.merge, parts)), without
 
 
+def _best_shrinkage(points: Points, fold: Tensor, others: list[ClassMixture]) -> float:
+    """With few places, components learn places, and classify new ones better drawn together."""
+    x, labels, weights = points.features[::3], points.labels[::3], points.weights[::3]
+
+    def loss(share: float) -> float:
+        density = _log_density(x, fold[::3], [_shrunk(mixture, share) for mixture in others])
+        return best_loss(density, labels, weights, _log_share(labels.bincount(weights, classes)))
+
+    classes = others[0].num_classes
+    return min((0.0, 0.4, 0.8), key=loss)
+
+
+def _shrunk(mixture: ClassMixture, share: float) -> ClassMixture:
+    """A copy whose components have moved this share of the way to their class's mean."""
+    mixture = copy.deepcopy(mixture)
+    mean = mixture.mean.lerp(mixture.classes()[1], share)
+    mixture.scatter.copy_(mixture.moments.scatter_about(mean))
+    mixture.mean.copy_(mean)
+    mixture.rewhiten()
+    return mixture
+
+
+def _log_share(counts: Tensor) -> Tensor:
+    return (counts.clamp_min(1) / counts.max()).log().float()
+
+
 def _log_density(features: Tensor, fold: Tensor, mixtures: list[ClassMixture]) -> Tensor:
     """Score each point, (N, D), by its fold's mixture: (N, C), −inf for a class that it lacks."""
     scores = torch.empty(len(features), mixtures[0].num_classes)
@@ -187,15 +216,15 @@ def _fit_calibration(
         return calibration
 
     terms = [density - top] if config.density else []
-    counts = mixture.points.cpu().clamp_min(1)
-    anchor = (counts / counts.max()).log().float()
+    anchor = _log_share(mixture.points.cpu())
     if host is not None:
         # A host's logits already hold the class frequencies.
         anchor = torch.zeros(classes)
         terms.append(host[usable].masked_fill(~valid, -torch.inf).log_softmax(1).clamp_min(-1e4))
-    allowed = density.isfinite()
+    # Beside a host's logits, a weight for each class would only follow the few places at hand.
+    allowed, alone = density.isfinite(), host is None
     scale, bias = fit_scaling(
-        torch.stack(terms), labels, weights, allowed, anchor, class_scales=True, class_biases=True
+        torch.stack(terms), labels, weights, allowed, anchor, class_scales=alone, class_biases=True
     )
     calibration.weight.copy_(scale[0] * config.density)
     calibration.host_weight.copy_(scale[-1] * (host is not None))

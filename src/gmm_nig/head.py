@@ -124,7 +124,7 @@ class GMMNIGHead(GuardedHead):
             return density, to_logits(probs)
         weight, bias = self._learned()
         bias = (bias + _NEVER * ~self.valid).view(-1, *[1] * (density.ndim - 2))
-        density = density.nan_to_num(0.0)
+        density = density.where(~density.isnan(), 0)
         logits = torch.addcmul(bias, weight, density - density.detach().amax(1, keepdim=True))
         return density, logits if host_logits is None else logits + host_logits
 
@@ -279,4 +279,6 @@ def in_backward() -> bool:
 
 def to_logits(probs: Tensor) -> Tensor:
     """log p, kept finite."""
+    if not probs.requires_grad:
+        return probs.log().clamp_min_(_NEVER)
     return probs.clamp_min(1e-37).log().masked_fill_(probs == 0, _NEVER)

@@ -124,7 +124,7 @@ class ClassMixture(FixedPrecision):
     def rewhiten(self) -> None:
         """Derive the whitening and the variance prior from the statistics, then the posterior."""
         k = self.components
-        share, class_mean = self._classes()
+        share, class_mean = self.classes()
         # The square root keeps the largest class from deciding the metric alone.
         weight = self.points.sqrt().repeat_interleave(k) * share
         weight = weight / weight.sum().clamp_min(_TINY)
@@ -148,7 +148,7 @@ class ClassMixture(FixedPrecision):
         """Derive the posterior and its Student-t, with the whitening and prior as they are."""
         k, posterior = self.components, self.posterior
         center, matrix = (t.to(self.mean.device).double() for t in (self.center, self.matrix))
-        share, class_mean = self._classes()
+        share, class_mean = self.classes()
         seen = (self.points > 0).repeat_interleave(k)
         # Classes with no data sit just off the centre, so that even the first step has gradients.
         wave = torch.arange(self.mean.numel(), device=seen.device).view_as(self.mean).double()
@@ -165,7 +165,7 @@ class ClassMixture(FixedPrecision):
             buffer.copy_(value)
         self.known.copy_(self.points > 0)
 
-    def _classes(self) -> tuple[Tensor, Tensor]:
+    def classes(self) -> tuple[Tensor, Tensor]:
         """Each component's share of its class, (M,), and that class's mean, (M, D)."""
         count = self.count.view(self.num_classes, -1)
         share = count / count.sum(1, keepdim=True).clamp_min(_TINY)

@@ -143,4 +143,5 @@ class GuardedHead(FixedPrecision):
 
 def _look_again(head: GuardedHead, _: Any) -> None:
     head._fitted = False
+    head.stray = torch.zeros(2, dtype=torch.int64, device=head.format_version.device)
     _ = head.fitted

@@ -55,22 +55,23 @@ def read(
 
 
 def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summary:
-    """Fit on `main`, calibrate on `separate` or by cross-fitting, and score on neither."""
+    """Fit on `main`, and calibrate on `separate` or by cross-fitting.
+
+    The summary scores a trial fit on scans that it held out. Labelled scans are scarce, so the
+    fit that stays is then made from them all.
+    """
     head, source = estimator.head, separate or main
+
+    def fit_on(points: Points) -> fitting.Fit:
+        given = _for_head(estimator, points)
+        both = (given, None) if separate is None else (_for_head(estimator, main.points), given)
+        return fitting.fit(both[0], main.tally, head.components, head.config, head.valid, both[1])
+
     fold, by_scan = fitting.split(source.points, 5, least=3 if separate is None else 2)
     held = fold == fold.max()
-    # A class that lies wholly in the last scans is needed more in the fit than in the summary.
     held &= torch.isin(source.points.labels, source.points.labels[~held])
     scored, rest = source.points.select(held), source.points.select(~held)
-    statistics, calibration = (rest, None) if separate is None else (main.points, rest)
-    result = fitting.fit(
-        _for_head(estimator, statistics),
-        main.tally,
-        head.components,
-        head.config,
-        head.valid,
-        None if calibration is None else _for_head(estimator, calibration),
-    )
+    trial, final = fit_on(rest if held.any() else source.points), fit_on(source.points)
 
     before = None
     if estimator.in_model and head.fitted:
@@ -78,26 +79,24 @@ def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summar
     elif scored.host is not None:
         probs = scored.host.masked_fill(~head.valid.cpu(), -torch.inf).softmax(1)
         before = score(scored, probs, (scored.host if estimator.keep_labels else probs).argmax(1))
-    keep = ~torch.isin(source.scan_groups, scored.groups) | (not by_scan)
-    _install(estimator, result, source.scan_features[keep], source.scan_groups[keep])
-
-    def amount(points: Points) -> str:
-        return f"{len(points.groups.unique())} scans"
+    head.install(trial)
+    after = _score(estimator, scored)
+    _install(estimator, final, source.scan_features, source.scan_groups)
 
     if separate is not None:
-        data = f"Statistics: {amount(statistics)}. Calibration: {amount(rest)} of its own loader."
-    elif result.by_scan:
-        data = f"Statistics: {amount(rest)}. Calibration: each, against the others' statistics."
+        data = f"Statistics: {_scans(main.points)}. Calibration: {_scans(rest)} of its own loader."
+    elif trial.by_scan:
+        data = f"Statistics: {_scans(rest)}. Calibration: each, against the others' statistics."
     else:
-        data = f"Statistics: {amount(rest)}. Calibration: too few scans, so held-out points."
+        data = f"Statistics: {_scans(rest)}. Calibration: too few scans, so held-out points."
     if by_scan:
-        data += f"\nScored on a sample of {amount(scored)} held out from both."
+        data += f"\nScored on a sample of {_scans(scored)} held out from both."
     else:
         data += "\nToo few scans to hold any out: scored on held-out points, which flatters."
     return Summary(
         before,
-        _score(estimator, scored),
-        data,
+        after,
+        data + " The head was then refitted with those too.",
         density_weight=head.mixture.average(head.calibration.weight),
         host_weight=head.mixture.average(head.calibration.host_weight) * head.hosted,
         unseen=(head.valid & ~head.mixture.seen).nonzero()[:, 0].tolist(),
@@ -128,3 +127,8 @@ def _score(estimator: Estimator, points: Points) -> dict[str, Tensor]:
     host = None if points.host is None else points.host.to(device)
     out = estimator.pointwise(points.features.to(device), host)
     return score(points, out.probs, out.labels)
+
+
+def _scans(points: Points) -> str:
+    count = len(points.groups.unique())
+    return f"{count} scan{'s' * (count != 1)}"
