@@ -55,7 +55,7 @@ def decompose(source: Source, /, *args: Any, **kwargs: Any) -> Decomposition:
     q = kernels.predict(seen.features, head.mixture.density(head.projection), sure, host)[1]
     temperature = torch.ones((), device=q.device)
     if estimator.softens(seen.features):
-        temperature = estimator.drift.temperature(out.novelty, head.calibration)
+        temperature = estimator.drift.temperature(out, head.calibration)
     temperature = temperature.view(-1, *[1] * (q.ndim - 2)).expand_as(out.novelty)
     ceiling, slope, threshold = readout.gate
     doubt = (ceiling * torch.sigmoid(slope * (out.novelty - threshold))).flatten()

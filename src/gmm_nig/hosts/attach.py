@@ -131,8 +131,8 @@ def replace_classifier(
 
 def _existing(model: nn.Module) -> Handle | None:
     """A handle for the head that `replace_classifier` put in this model, or in its original."""
-    hooks = (hook for module in model.modules() for hook in module._forward_hooks.values())
-    taps: list[Tap] = [hook for hook in hooks if isinstance(hook, Tap) and hook.estimator.in_model]
+    hooks: list[Any] = [hook for m in model.modules() for hook in m._forward_hooks.values()]
+    taps = [hook for hook in hooks if isinstance(hook, Tap) and hook.estimator.in_model]
     if len(taps) > 1:
         raise ValueError(
             f"Expected one head in the model, found {len(taps)}. Pass the part that has one."

@@ -134,13 +134,23 @@ def _sites(model: nn.Module) -> list[_Site]:
             named = bool(_ROLE.search(names[-1]))
             # A wide expansion is split up before it is read, as by attention or a pixel shuffle.
             split = bool(sites) and not named and outputs > max(inputs, 255)
-            loose = outputs not in taken and not split
+            # Twin branches are concatenated before they are read.
+            joined = not named and 2 * outputs in taken and _has_twin(model, path, module)
+            loose = outputs not in taken and not (split or joined)
             sites.append(_Site(path, module, inputs, outputs, len(names), named, loose))
             taken.add(inputs)
         elif not own["_modules"]:
             norm = own.get("num_features", own.get("num_channels"))
             taken.update(own.get("normalized_shape", [norm]))
     return sites[::-1]
+
+
+def _has_twin(model: nn.Module, path: str, layer: nn.Module) -> bool:
+    siblings = model.get_submodule(path.rpartition(".")[0]).children()
+    others = [
+        widths(other) for other in siblings if other is not layer and isinstance(other, Layer)
+    ]
+    return isinstance(layer, Layer) and widths(layer) in others
 
 
 def _listing(sites: list[_Site], prefix: str = "") -> str:

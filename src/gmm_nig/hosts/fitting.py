@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
     points: Points
     tally: Tensor
-    scan_features: Tensor
+    scan_values: Tensor  # features, then any host logits
     scan_groups: Tensor
 
 
@@ -41,7 +41,8 @@ def read(
     from tqdm.auto import tqdm
 
     head = estimator.head
-    sample, scans = head.new_sample(estimator.has_host), ScanSample(head.in_features, head.sync)
+    sample = head.new_sample(estimator.has_host)
+    scans = ScanSample(head.in_features + head.num_classes * estimator.has_host, head.sync)
     total = min(filter(None, [length_hint(loader), max_batches]), default=None)
     silent = title is None or distributed.placement(head.sync)[0] > 0
     for batch in tqdm(islice(loader, max_batches), title, total, disable=silent):
@@ -50,7 +51,9 @@ def read(
         named = None if groups is None else groups(batch)
         labels, named = head.check_batch(seen.features, labels, named, wait=True)
         host_logits = widen(head, seen.features, seen.host_logits)
-        scans.add(seen.features, sample.add(seen.features, labels, named, host_logits))
+        scans.add(
+            seen.features, sample.add(seen.features, labels, named, host_logits), host_logits
+        )
     return Reading(sample.finish(), sample.tally, *scans.finish())
 
 
@@ -81,7 +84,7 @@ def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summar
         before = score(scored, probs, (scored.host if estimator.keep_labels else probs).argmax(1))
     head.install(trial)
     after = _score(estimator, scored)
-    _install(estimator, final, source.scan_features, source.scan_groups)
+    _install(estimator, final, source)
 
     if separate is not None:
         data = f"Statistics: {_scans(main.points)}. Calibration: {_scans(rest)} of its own loader."
@@ -106,12 +109,16 @@ def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summar
 def calibrate(estimator: Estimator, reading: Reading) -> None:
     """Refit the calibration and the reference for scans, and leave the statistics."""
     result = estimator.head.calibrated(_for_head(estimator, reading.points))
-    _install(estimator, result, reading.scan_features, reading.scan_groups)
+    _install(estimator, result, reading)
 
 
-def _install(estimator: Estimator, result: fitting.Fit, features: Tensor, groups: Tensor) -> None:
-    estimator.drift.fit(result, features, groups)
-    estimator.head.install(result)
+def _install(estimator: Estimator, result: fitting.Fit, reading: Reading) -> None:
+    head = estimator.head
+    estimator.drift.fit(result, reading.scan_values[:, : head.in_features], reading.scan_groups)
+    head.install(result)
+    features, logits = reading.scan_values.to(head.bias.device).tensor_split([head.in_features], 1)
+    out = estimator.pointwise(features, logits if estimator.has_host else None)
+    estimator.drift.confidence.copy_(out.confidence.mean())
     if distributed.placement(estimator.head.sync)[1] > 1:
         distributed.adopt_first(estimator.drift)
 

@@ -130,8 +130,8 @@ class ReplacingTap(ClassifierTap):
             scores = head.scores(features, host_logits if head.hosted else None)
             logits = scores[1]
             if not layer.training and estimator.softens(features):
-                novelty = estimator.pointwise(features, host_logits).novelty
-                temperature = estimator.drift.temperature(novelty, head.calibration)
+                out = estimator.pointwise(features, host_logits)
+                temperature = estimator.drift.temperature(out, head.calibration)
                 logits = logits / temperature.view(-1, *[1] * (logits.ndim - 1))
         else:
             logits = to_logits(estimator(features, host_logits).probs)
