@@ -49,13 +49,14 @@ def decompose(source: Source, /, *args: Any, **kwargs: Any) -> Decomposition:
     """
     estimator = estimator_of(source)
     seen, head = look(source, *args, **kwargs), estimator.head
-    out, readout = estimator(seen.features, seen.host_logits), head.readout()
+    out, readout = estimator.pointwise(seen.features, seen.host_logits), head.readout()
     host = widen(head, seen.features, seen.host_logits) if head.hosted else None
     sure = readout._replace(gate=readout.gate * readout.gate.new_tensor([0, 1, 1]))
     q = kernels.predict(seen.features, head.mixture.density(head.projection), sure, host)[1]
     temperature = torch.ones((), device=q.device)
     if estimator.softens(seen.features):
         temperature = estimator.drift.temperature(out, head.calibration)
+        out = estimator.drift.soften(out, head.calibration)
     temperature = temperature.view(-1, *[1] * (q.ndim - 2)).expand_as(out.novelty)
     ceiling, slope, threshold = readout.gate
     doubt = (ceiling * torch.sigmoid(slope * (out.novelty - threshold))).flatten()

@@ -10,7 +10,7 @@ from . import kernels
 from .calibration import Calibration
 from .mixture import ClassMixture
 
-__all__ = ["resize", "widen"]
+__all__ = ["resize", "tempering", "widen"]
 
 
 @torch.inference_mode(False)
@@ -49,7 +49,12 @@ def widen(head: Any, features: Tensor, logits: Tensor | None) -> Tensor | None:
     density = density.masked_fill(~head.mixture.seen.view(shape), -math.inf)
     lead = (density[:, own:] - density[:, :own].amax(1, keepdim=True)).nan_to_num(-1e4, 1e4, -1e4)
     total = logits.float().masked_fill(~head.valid[:own].view(shape), -math.inf).logsumexp(1, True)
-    return torch.cat([logits.float(), total + min(1.0, 2 / math.sqrt(head.width)) * lead], 1)
+    return torch.cat([logits.float(), total + tempering(head.width) * lead], 1)
+
+
+def tempering(width: int) -> float:
+    """The weight that a log-density over this many correlated features roughly deserves."""
+    return min(1.0, 2 / math.sqrt(width))
 
 
 def _copy_rows(target: Tensor, source: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import distributed, fitting, kernels
 from .calibration import Calibration
 from .config import PUBLISHED, HeadConfig
-from .growth import widen
+from .growth import tempering, widen
 from .losses import discriminative_loss, generative_loss
 from .mixture import ClassMixture
 from .moments import Moments
@@ -73,7 +73,7 @@ class GMMNIGHead(GuardedHead):
         self.mixture = ClassMixture(self.width, num_classes, components, config)
         self.calibration = Calibration(num_classes)
         # Real features are not independent even when whitened, so the density starts tempered.
-        tempered = min(1.0, 2 / math.sqrt(self.width)) * (0.5 if hosted else 1)
+        tempered = tempering(self.width) * (0.5 if hosted else 1)
         self.base_weight = (tempered if config.scaling else 1.0) * config.density
         self.log_weight = nn.Parameter(torch.zeros((), dtype=torch.float32), config.scaling)
         self.bias = nn.Parameter(torch.zeros(num_classes, dtype=torch.float32), config.scaling)

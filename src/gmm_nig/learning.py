@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import distributed
-from .growth import resize
+from .growth import resize, tempering
 from .head import _GAIN, GMMNIGHead
 from .hosts.sources import Groups, Source, Step, batches, estimator_of
 from .mixture import ClassMixture
@@ -20,7 +20,7 @@ from .sample import Points, Sample
 __all__ = ["adapt", "add_class"]
 
 _EM_STEPS = 4
-_ODDS, _FEW = 0.2, 20  # chosen on simulated stray returns
+_ODDS, _FEW = 0.4, 20  # chosen on simulated stray returns
 
 
 def add_class(
@@ -40,7 +40,7 @@ def add_class(
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
         examples: (inputs, mask) batches, where the boolean mask marks points of the class and may
             miss most of them. For a bare head, (features, mask) batches or the points, (N, D).
-        odds: How likely the class is beforehand, against a common one. Higher finds more of it,
+        odds: How likely the class is beforehand, against a known one. Higher finds more of it,
             and takes more points from the others.
         step, groups: As for `Handle.fit`.
     """
@@ -78,7 +78,8 @@ def adapt(
 ) -> None:
     """Move the classes that a few labelled scans hold towards how they look there.
 
-    The whitening, the prior, the calibration and the other classes stay as they are.
+    The whitening, the prior and the other classes' statistics stay as they are. A host's logits
+    know only the past, so they yield to the density by the new scans' share of the evidence.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
@@ -93,7 +94,11 @@ def adapt(
     sample = head.new_sample(host=False)
     for batch in batches(source, loader, step, groups):
         sample.add(batch.features, batch.labels, batch.groups, None)
-    _learn(head, sample.finish(), sample.tally, memory, _ODDS)
+    points, past = sample.finish(), head.mixture.evidence.cpu().clamp_max(memory)
+    fresh = head.mixture.average(sample.tally[1] / (sample.tally[1] + past).clamp_min(1e-300))
+    _learn(head, points, sample.tally, memory, _ODDS)
+    if head.hosted and head.config.scaling:
+        _trust_density(head, fresh)
 
 
 def _learner(source: Source) -> GMMNIGHead:
@@ -123,9 +128,22 @@ def _learn(head: GMMNIGHead, points: Points, tally: Tensor, memory: float, odds:
         weight[first] = (share * weight).sum()
     for bias, shift in (fitted.bias, prior), (head.bias, prior / _GAIN):
         # Beside a host the biases are corrections. Without one they hold the class frequencies.
-        bias[first] = ((share * bias).sum() if head.hosted else bias[share > 0].max()) + shift
+        bias[first] = (torch.mean if head.hosted else torch.max)(bias[share > 0]) + shift
     if distributed.placement(head.sync)[1] > 1:
         distributed.adopt_first(head)
+
+
+def _trust_density(head: GMMNIGHead, share: float) -> None:
+    """Move the calibration part of the way to Bayes' rule on the tempered density alone."""
+    fitted, own = head.calibration, slice(head.num_classes - head.added)
+    counts = head.mixture.points[own].clamp_min(1).to(fitted.bias)
+    fitted.weight.lerp_(fitted.weight.clamp_min(tempering(head.width)), share)
+    fitted.host_weight.mul_(1 - share)
+    target = fitted.bias.clone()
+    target[own] = (counts / counts.max()).log()
+    # An added class keeps its odds against the others.
+    target[own.stop :] += (target - fitted.bias)[own][head.mixture.seen[own]].mean()
+    fitted.bias.lerp_(target, share)
 
 
 def _conjugate_update(

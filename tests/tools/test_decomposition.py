@@ -1,7 +1,7 @@
 import pytest
 import torch
 from scipy.stats import spearmanr
-from toys import C, D, blobs, convnet, fitted_head, images
+from toys import C, D, blobs, convnet, fitted_head, images, train
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig, decompose
@@ -38,6 +38,17 @@ def test_it_agrees_with_weighted_draws_of_the_parameters(count, components):
     print(f"{count} scans, K = {components}: rank correlation {rank:.3f}, ratio {ratio:.2f}")
     assert rank > 0.9
     assert 0.7 < ratio < 1.4
+
+
+def test_with_saturation_it_ranks_points_as_the_draws_do_but_leaves_out_the_lasting_tails():
+    head = GMMNIGHead(3, C, config=HeadConfig(scaling=False, doubt=False))
+    head.fit(scans(20, features=3))
+    x = blobs(150, features=3)[0]
+    epistemic, expected = decompose(head, x).epistemic, brute_force(head, x)[0]
+    rank, ratio = spearmanr(epistemic, expected).statistic, epistemic.sum() / expected.sum()
+    print(f"saturated: rank correlation {rank:.3f}, ratio {ratio:.2f}")
+    assert rank > 0.85
+    assert ratio < 0.5
 
 
 def sources():
@@ -80,6 +91,17 @@ def test_aleatoric_peaks_between_known_classes_and_epistemic_far_from_them():
     assert parts.aleatoric.max() > 0.65
     far = decompose(head, torch.tensor([[1.5, 1e3]]))
     assert far.epistemic > 0.69 > 0.01 > far.aleatoric
+
+
+def test_doubt_about_a_whole_scan_is_all_epistemic():
+    model, x = train(convnet(), [images(seed=seed) for seed in range(20)]), images()[0] + 1.5
+    parts = []
+    for scan_doubt in False, True:
+        uq = gmm_nig.wrap(model, scan_doubt=scan_doubt)
+        uq.fit([images(seed=seed) for seed in range(4)], progress=False)
+        parts.append(decompose(uq, x))
+    torch.testing.assert_close(parts[1].aleatoric, parts[0].aleatoric, atol=1e-4, rtol=1e-3)
+    assert parts[1].epistemic.mean() > parts[0].epistemic.mean() + 0.1
 
 
 def test_the_latest_pass_is_split_without_running_the_model_again():

@@ -68,6 +68,8 @@ def test_named_groups_are_the_unit_however_they_are_batched():
     torch.testing.assert_close(shares(head, parts, candidates(0.1), groups=lambda b: b[2]), whole)
     with pytest.raises(ValueError, match="received 8"):
         Abstention(head).fit([(x, labels, place)], risk=0.1)
+    with pytest.raises(ValueError, match="Number the places"):
+        Abstention(head).fit(parts, groups=lambda _: "08")
 
 
 def test_unlabelled_points_and_scans_do_not_count():

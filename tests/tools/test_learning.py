@@ -140,13 +140,24 @@ def test_bad_examples_are_refused_and_change_nothing():
     assert_same_state(head, before)
 
 
-@pytest.mark.parametrize("name", ["bare", "no logits"])
+@pytest.mark.parametrize("name", ["bare", "no logits", "wrap", "replace"])
 def test_adapting_follows_a_new_place(name):
     source, (x, labels) = BUILDS[name](), blobs(2000)
     offset = (x[labels == 0].mean(0) - x[labels == 1].mean(0)) / 2
     before = (source.predict(x + offset).labels != labels).float().mean()
     adapt(source, [(x + offset, labels) for x, labels in SCANS[:3]])
     assert (source.predict(x + offset).labels != labels).float().mean() < 0.7 * before
+
+
+def test_adapting_works_beside_a_host_that_left_the_density_no_weight():
+    uq, (x, labels) = BUILDS["wrap"](), blobs(2000)
+    added = add_class(uq, everything(strangers(50)))
+    uq.head.calibration.weight.zero_()
+    offset = (x[labels == 0].mean(0) - x[labels == 1].mean(0)) / 2
+    before = (uq.predict(x + offset).labels != labels).float().mean()
+    adapt(uq, [(x + offset, labels) for x, labels in SCANS[:5]])
+    assert (uq.predict(x + offset).labels != labels).float().mean() < 0.7 * before
+    assert (uq.predict(strangers(300)).labels == added).float().mean() > 0.85
 
 
 def test_with_full_memory_it_is_the_textbook_update_of_that_class_alone():

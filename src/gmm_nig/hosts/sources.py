@@ -23,7 +23,7 @@ from .taps import Pass
 __all__ = ["Batch", "Groups", "Source", "Step", "Tool", "batches", "count", "estimator_of", "look"]
 
 Source = GMMNIGHead | Handle
-Groups = Callable[[Any], Tensor]
+Groups = Callable[[Any], Tensor | int]
 _FORMAT = 1
 
 
@@ -72,7 +72,7 @@ def batches(
     head, scans = estimator_of(source).head, 0
     rank, ranks = distributed.placement(head.sync)
     for batch in loader:
-        named = None if groups is None else torch.as_tensor(groups(batch))
+        named = None if groups is None else groups(batch)
         if isinstance(source, Handle):
             with source._observing():
                 seen, labels = source._once(partial(step or _step, source.model, batch))
@@ -95,8 +95,13 @@ def batches(
             ids = scan_ids(features)
             named = ((ids + scans) * ranks + rank).view_as(labels)
             scans += int(ids[-1]) + 1 if len(ids) else 0
-        elif named.numel() == 1:
-            named = named.flatten().expand(len(features))
+        elif isinstance(named, int):
+            named = torch.full_like(labels, named)
+        elif not isinstance(named, Tensor):
+            raise ValueError(
+                f"Expected groups as an int or a tensor, received {describe(named)}. "
+                "Number the places."
+            )
         labels, named = head.check_batch(features, labels, named, wait=True)
         yield Batch(features, seen.host_logits, labels, named)  # type: ignore[arg-type]
 
