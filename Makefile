@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint hosts
 
 demo: .venv/lidar
 	$(BIN)/gmm-nig demo
@@ -13,6 +13,9 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+hosts:
+	$(MAKE) -C examples/hosts
 
 .venv/lidar .venv/dev: .venv/%: pyproject.toml
 	$(PYTHON) -m venv .venv

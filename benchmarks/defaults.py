@@ -5,13 +5,11 @@
 Each of three folds fits on about seven sequences and is scored on the others, clean and shifted.
 """
 
-import argparse
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from cached import Replay, pixels, replay
+from cached import arguments, pixels, wrapped
 
 import gmm_nig
 from gmm_nig import PUBLISHED, HeadConfig
@@ -58,10 +56,9 @@ def evaluate(predictor, scans, checkpoint):
     )
 
 
-def wrapped(options):
+def variant(options):
     def predictor(fitting):
-        uq = gmm_nig.wrap(Replay(), ignore_index=0, **{"scan_doubt": True, **options})
-        uq.fit(fitting, step=replay, progress=False)
+        uq = wrapped(fitting, **options)
         return lambda sample: uq.predict(sample.features, sample.logits).probs
 
     return predictor
@@ -78,13 +75,10 @@ def class_bias(fitting):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("checkpoint", type=Path)
-    args = parser.parse_args()
+    args = arguments(__doc__).parse_args()
     scans = find_scans(args.data / "semantickitti", "train")
     rows = {"softmax": softmax, "temperature + class bias": class_bias}
-    rows |= {name: wrapped(options) for name, options in VARIANTS.items()}
+    rows |= {name: variant(options) for name, options in VARIANTS.items()}
     print(f"{'':26}   mIoU    NLL    ACE  AUROC  shifted NLL  shifted ACE")
     for name, predictor in rows.items():
         print(f"{name:26}{evaluate(predictor, scans, args.checkpoint)}", flush=True)

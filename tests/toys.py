@@ -36,6 +36,15 @@ def convnet(classes=C, **last):
     return nn.Sequential(nn.Conv2d(D, 16, 1), nn.Tanh(), nn.Conv2d(16, classes, **last))
 
 
+class Segmentor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, batch):
+        return nn.functional.cross_entropy(self.net(batch["x"]), batch["segment"])
+
+
 def train(model, batches, loss=None, rate=0.02):
     """A few Adam steps; `loss(output, labels)` is the cross-entropy by default."""
     optimiser = torch.optim.Adam(model.parameters(), rate)

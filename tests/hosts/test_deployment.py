@@ -7,7 +7,18 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from toys import C, D, assert_same_state, blobs, convnet, fitted_head, images, mlp, train
+from toys import (
+    C,
+    D,
+    Segmentor,
+    assert_same_state,
+    blobs,
+    convnet,
+    fitted_head,
+    images,
+    mlp,
+    train,
+)
 
 import gmm_nig
 
@@ -101,3 +112,13 @@ def test_a_bare_head_exports_to_onnx(tmp_path):
     _, run = run_onnx(head, torch.randn(9, D), sizes, tmp_path / "head.onnx")
     x = torch.randn(1000, D)
     torch.testing.assert_close(run(x)[0], head(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_is_given_its_labels_updates_inside_a_whole_graph():
+    model = Segmentor()
+    uq = gmm_nig.replace_classifier(model, labels="segment")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    for n in 30, 20, 17:
+        x, labels = blobs(n)
+        compiled({"x": x, "segment": labels}).backward()
+    assert uq.head.mixture.points.sum() == 67

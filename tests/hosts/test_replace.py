@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from toys import C, D, K, assert_same_state, blobs, convnet, images, mlp, state, train
+from toys import C, D, K, Segmentor, assert_same_state, blobs, convnet, images, mlp, state, train
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, NotFittedError, replace_classifier
@@ -113,15 +113,6 @@ def test_two_forward_passes_before_one_backward_equal_accumulation():
         second.loss(labels).backward()
     torch.testing.assert_close(gradients(joint), gradients(apart))
     assert_same_state(joint, apart)
-
-
-class Segmentor(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = mlp()
-
-    def forward(self, batch):
-        return F.cross_entropy(self.net(batch["x"]), batch["segment"])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
