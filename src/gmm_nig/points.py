@@ -33,10 +33,19 @@ def rows(features: Tensor, index: Tensor) -> Tensor:
     return flat[index // flat.shape[2], :, index % flat.shape[2]]
 
 
-def strata(features: Tensor, labels: Tensor, num_classes: int, ignore_index: int) -> Tensor:
-    """Each point's class, flat; C for a point that is ignored or not finite."""
+def strata(
+    features: Tensor, labels: Tensor, num_classes: int, ignore_index: int, *, training: bool = True
+) -> Tensor:
+    """Each point's class, flat; C for a point that is ignored or not finite.
+
+    A training batch that is mostly not finite has overflowed, and its other points are huge: all
+    are passed over.
+    """
     finite = features.sum(1, dtype=torch.promote_types(features.dtype, torch.float32)).isfinite()
-    usable = labelled(labels, num_classes, ignore_index) & finite
+    wanted = labelled(labels, num_classes, ignore_index)
+    usable = wanted & finite
+    if training:
+        usable = usable & (2 * usable.sum() >= wanted.sum())
     return torch.where(usable, labels, num_classes).flatten()
 
 
@@ -53,15 +62,22 @@ def tally(
 
     Neighbouring points repeat each other, so a scan's n points give n / (1 + ρ(n − 1)).
     """
+    width, ones = num_classes + 1, torch.ones_like(stratum)
     if groups is None:
-        scan, scans = scan_ids(features), len(features) if is_grid(features) else 1
+        scans = len(features) if is_grid(features) else 1
+        n = stratum.new_zeros(scans * width).scatter_add(
+            0, scan_ids(features) * width + stratum, ones
+        )
+        classes = torch.arange(scans * width, device=n.device) % width
     else:
+        # A (scan, class) pair is counted at its first place in sorted order.
         groups = groups.flatten()
-        scan, scans = torch.searchsorted(groups.sort().values, groups), len(groups)
-    table = stratum.new_zeros(scans * (num_classes + 1))
-    table = table.scatter_add(0, scan * (num_classes + 1) + stratum, torch.ones_like(stratum))
-    n = table.view(scans, num_classes + 1)[:, :-1].float()
-    return torch.stack([n.sum(0), (n / (1 + correlation * (n - 1).clamp_min(0))).sum(0)])
+        pairs = (torch.searchsorted(groups.sort().values, groups) * width + stratum).sort().values
+        n = torch.zeros_like(pairs).scatter_add(0, torch.searchsorted(pairs, pairs), ones)
+        classes = pairs % width
+    n = n.float()
+    both = torch.stack([n, n / (1 + correlation * (n - 1).clamp_min(0))])
+    return n.new_zeros(2, width).index_add(1, classes, both)[:, :-1]
 
 
 def by_class(features: Tensor, stratum: Tensor, sizes: Tensor, most: int) -> tuple[Tensor, Tensor]:

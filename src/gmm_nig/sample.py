@@ -139,7 +139,7 @@ class Sample:
         self, features: Tensor, labels: Tensor, groups: Tensor | None, host_logits: Tensor | None
     ) -> Tensor:
         """Take one checked batch, and return the scan of each of its points, flat."""
-        stratum = strata(features, labels, self.num_classes, self.ignore_index)
+        stratum = strata(features, labels, self.num_classes, self.ignore_index, training=False)
         if host_logits is not None:
             stratum = stratum.where(host_logits.amax(1).isfinite().flatten(), self.num_classes)
         self.tally += tally(features, stratum, groups, self.num_classes, self.correlation).cpu()

@@ -203,6 +203,7 @@ def test_an_overflowed_batch_leaves_no_trace():
     uq.calibrate([blobs()], progress=False)
     before = state(model)
     with torch.autocast("cpu", torch.float16):
-        model(1e8 * x)
+        model(5e4 * x)
         uq.loss(labels)
+    assert uq.last().novelty.isfinite().any()
     assert_same_state(model, before)
