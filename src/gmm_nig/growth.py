@@ -10,7 +10,7 @@ from . import kernels
 from .calibration import Calibration
 from .mixture import ClassMixture
 
-__all__ = ["resize", "tempering", "widen"]
+__all__ = ["keep_odds", "resize", "tempering", "usual_bias", "widen"]
 
 
 @torch.inference_mode(False)
@@ -50,6 +50,20 @@ def widen(head: Any, features: Tensor, logits: Tensor | None) -> Tensor | None:
     lead = (density[:, own:] - density[:, :own].amax(1, keepdim=True)).nan_to_num(-1e4, 1e4, -1e4)
     total = logits.float().masked_fill(~head.valid[:own].view(shape), -math.inf).logsumexp(1, True)
     return torch.cat([logits.float(), total + tempering(head.width) * lead], 1)
+
+
+def usual_bias(head: Any, bias: Tensor, among: Tensor) -> Tensor:
+    """What a new class's odds are against. With no host, biases hold the class frequencies."""
+    return (torch.mean if head.hosted else torch.max)(bias[among])
+
+
+def keep_odds(head: Any, calibration: Calibration, labels: Tensor) -> None:
+    """Carry into a new calibration the odds of the added classes that its `labels` lack."""
+    seen, old, new = head.mixture.seen.cpu(), head.readout().bias.detach().cpu(), calibration.bias
+    added = torch.arange(head.num_classes) >= head.num_classes - head.added
+    absent = added & (labels.bincount(minlength=head.num_classes) == 0)
+    rise = usual_bias(head, new, seen & ~added) - usual_bias(head, old, seen & ~added)
+    new[absent] = old[absent] + rise
 
 
 def tempering(width: int) -> float:

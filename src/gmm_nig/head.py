@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import distributed, fitting, kernels
 from .calibration import Calibration
 from .config import PUBLISHED, HeadConfig
-from .growth import tempering, widen
+from .growth import keep_odds, tempering, widen
 from .losses import discriminative_loss, generative_loss
 from .mixture import ClassMixture
 from .moments import Moments
@@ -255,7 +255,10 @@ class GMMNIGHead(GuardedHead):
 
     def calibrated(self, points: Points) -> fitting.Fit:
         """The statistics as they are, with a calibration on held-out points."""
-        return fitting.recalibrate(points, self.mixture, self.projection, self.valid)
+        fit = fitting.recalibrate(points, self.mixture, self.projection, self.valid)
+        if self.added:
+            keep_odds(self, fit.calibration, points.labels)
+        return fit
 
     @torch.no_grad()
     def install(self, fit: fitting.Fit) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import distributed
-from .growth import resize, tempering
+from .growth import resize, tempering, usual_bias
 from .head import _GAIN, GMMNIGHead
 from .hosts.sources import Groups, Source, Step, batches, estimator_of
 from .mixture import ClassMixture
@@ -127,8 +127,7 @@ def _learn(head: GMMNIGHead, points: Points, tally: Tensor, memory: float, odds:
     for weight in fitted.weight, fitted.host_weight:
         weight[first] = (share * weight).sum()
     for bias, shift in (fitted.bias, prior), (head.bias, prior / _GAIN):
-        # Beside a host the biases are corrections. Without one they hold the class frequencies.
-        bias[first] = (torch.mean if head.hosted else torch.max)(bias[share > 0]) + shift
+        bias[first] = usual_bias(head, bias, share > 0) + shift
     if distributed.placement(head.sync)[1] > 1:
         distributed.adopt_first(head)
 

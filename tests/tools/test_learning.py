@@ -94,6 +94,15 @@ def test_a_handful_of_points_is_enough(points):
     assert (head.predict(strangers(300)).labels == label).float().mean() > 0.8
 
 
+@pytest.mark.parametrize("name", ["bare", "wrap"])
+def test_calibrating_on_scans_that_lack_an_added_class_keeps_its_odds(name):
+    source, x = BUILDS[name](), strangers(500, 0.5)
+    label = add_class(source, everything(strangers(20, 0.5)), odds=0.1)
+    before = source.predict(x).probs[:, label].mean().item()
+    source.calibrate(SCANS)
+    assert source.predict(x).probs[:, label].mean() == pytest.approx(before, abs=0.05)
+
+
 def test_higher_odds_find_more():
     examples, x, found = torch.randn(50, D), torch.randn(500, D), []
     for odds in 0.01, 1, 100:
