@@ -70,6 +70,13 @@ def test_mistakes_are_refused_before_any_work(streets, tmp_path, flags, message)
     assert not list(tmp_path.iterdir())
 
 
+def test_a_diverged_run_is_not_kept_as_finished(streets, tmp_path):
+    flags = ["--method=softmax", "--lr=1e30", "--steps=4"]
+    with pytest.raises(ValueError, match="diverged"):
+        run("train", "--data", streets, "--out", tmp_path, *TINY, *flags)
+    assert not list(tmp_path.rglob("*.pt"))
+
+
 def test_an_error_is_one_line(tmp_path):
     arguments = ["evaluate", tmp_path, "--data", tmp_path]
     done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)

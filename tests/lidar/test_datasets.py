@@ -139,6 +139,13 @@ def test_another_format_is_never_misread(tmp_path, array, columns, scale, messag
         read_points(tmp_path / "scan.bin", columns, scale)
 
 
+def test_a_folder_of_two_formats_is_refused(tmp_path):
+    for name in "a.bin", "b.pcd.bin":
+        sweep().tofile(tmp_path / name)
+    with pytest.raises(ValueError, match="mixes"):
+        find_scans(tmp_path)
+
+
 def test_nuscenes_tables(tmp_path):
     write_nuscenes(tmp_path, "v1.0-mini", ["scene-0553", "scene-0103"])
     assert [scan.group for scan in find_scans(tmp_path, "val")] == ["scene-0103"]

@@ -32,7 +32,9 @@ def _named(*names: str) -> dict[str, Row]:
     return {METHODS[name].title: {"method": name} for name in names}
 
 
-_BASELINES = _named("mc-dropout", "ensemble", "evidential", "ddu", "gmmseg")
+_OTHERS = _named(
+    "mc-dropout", "ensemble", "evidential", "ddu", "gmmseg", "gmm-nig-published", "gmm-niw"
+)
 _PAPER: dict[str, Row] = _named("gmm-nig-published") | {
     "GMM-NIW, R = 8": {"method": "gmm-niw"},
     "GMM-NIW, R = 12": {"method": "gmm-niw", "options": {"rank": 12}},
@@ -41,11 +43,10 @@ _DEFAULT = {"Default": _ours()}
 
 TABLES: dict[str, dict[str, Row]] = {
     "methods": _named("softmax", "temperature", "temperature-bias")
-    | _BASELINES
-    | _PAPER
+    | _OTHERS
     | _named("gmm-nig", "wrap"),
     # Every method with the held-out scans that ours is calibrated on.
-    "calibrated": _named("temperature-bias") | _scaled(_BASELINES | _PAPER) | _named("gmm-nig"),
+    "calibrated": _named("temperature-bias") | _scaled(_OTHERS) | _named("gmm-nig"),
     "components": {
         "1": _ours(components=1),
         "3 (default)": _ours(),

@@ -118,7 +118,12 @@ class _Trainee(lightning.LightningModule):
         if self.global_step % 10 == 0:
             self.bar.set_postfix(loss=float(outputs["loss"]), refresh=False)
         due = self.global_step % self.hardware.checkpoint_every == 0
-        if due and self.global_step < self.config.steps:
+        last = self.global_step == self.config.steps
+        if (due or last) and not all(p.isfinite().all() for p in self.parameters()):
+            raise ValueError(
+                f"training diverged by step {self.global_step}; lower --lr from {self.config.lr:g}"
+            )
+        if due and not last:
             self.trainer.save_checkpoint(self.checkpoint, weights_only=False)
 
     def on_train_end(self) -> None:

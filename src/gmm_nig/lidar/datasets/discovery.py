@@ -47,6 +47,8 @@ def find_scans(
             f"found no scans in {path}; expected a SemanticKITTI or nuScenes root, a sequence, "
             "or a folder of .bin files"
         )
+    if len({scan.benchmark.name for _, scan in found}) > 1:
+        raise ValueError(f"{path} mixes .pcd.bin sweeps with other scans; keep them apart")
     known = {"all"}.union(*({official, scan.group, scan.name} for official, scan in found))
     split = split or (usual if usual in known else "all")
     wanted = {word.strip() for word in split.split(",")}
