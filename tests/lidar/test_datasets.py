@@ -59,7 +59,7 @@ def test_readers_need_no_extra():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.strip().endswith("pip install 'gmm-nig[lidar]'")
+    assert done.stderr.strip().endswith("pip install '.[lidar]'")
 
 
 def test_class_maps():

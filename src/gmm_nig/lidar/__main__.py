@@ -11,7 +11,7 @@ def main() -> None:
         name for name in ("jinja2", "lightning", "matplotlib", "typer") if not find_spec(name)
     ]
     if missing:
-        sys.exit(f"gmm-nig needs {', '.join(missing)}: pip install 'gmm-nig[lidar]'")
+        sys.exit(f"gmm-nig needs {', '.join(missing)}: in its clone, pip install '.[lidar]'")
     from gmm_nig.lidar.cli import app
 
     try:
