@@ -23,9 +23,8 @@ def main():
     image, labels = image[None, :, :32, 576:640], labels[None, :32, 576:640]
     known = labels != IGNORE
     counts = labels[known].unique(return_counts=True)[1]
-    print(
-        f"{counts.sum()} pixels, {len(counts)} classes, the largest {counts.max() / counts.sum():.0%}"
-    )
+    largest = counts.max() / counts.sum()
+    print(f"{counts.sum()} pixels, {len(counts)} classes, the largest {largest:.0%}")
 
     for backbone in arguments.backbones:
         torch.manual_seed(0)
