@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gmm_nig import fit_temperature
+from gmm_nig import fit_temperature, wrap
 
 
 def honest(n=20_000, classes=4):
@@ -46,3 +46,43 @@ def test_a_class_that_the_data_lacks_is_not_pushed_down():
     logits, labels = honest()
     _, bias = fit_temperature(logits[labels < 3], labels[labels < 3], bias=True)
     assert bias[3] == 0
+
+
+def places(mixes, scans_each, skew=0.0):
+    """Logits that are right for equally frequent classes, at places with other frequencies."""
+    mixes = torch.tensor(mixes).repeat_interleave(scans_each, 0)
+    labels = torch.multinomial(mixes, 2000, replacement=True)
+    logits = F.one_hot(labels, mixes.shape[1]) + torch.randn(*labels.shape, mixes.shape[1])
+    return (logits + skew).mT, labels, torch.arange(len(labels)).unsqueeze(1).expand_as(labels)
+
+
+def test_with_scans_the_class_mix_of_two_places_is_not_taken_for_a_bias():
+    logits, labels, scans = places([[8.0, 1, 1, 1], [1, 8, 1, 1]], 3)
+    assert fit_temperature(logits, labels, bias=True)[1].abs().max() > 0.5
+    assert fit_temperature(logits, labels, bias=True, groups=scans)[1].abs().max() < 0.15
+
+
+def test_with_scans_a_fault_that_all_places_share_is_still_mended():
+    skew = torch.tensor([1.0, -1.0, 0.5, -0.5])
+    logits, labels, scans = places([[3.0, 2, 3, 2], [2, 3, 2, 3]], 12, skew)
+    temperature, bias = fit_temperature(5 * logits, labels, bias=True, groups=scans)
+    assert temperature == pytest.approx(5, rel=0.1)
+    torch.testing.assert_close(bias, -skew, atol=0.15, rtol=0)
+
+
+def test_groups_of_another_shape_are_refused():
+    logits, labels = honest(100)
+    with pytest.raises(ValueError, match=r"groups of shape \(100,\), received \(5,\)"):
+        fit_temperature(logits, labels, groups=torch.arange(5))
+
+
+def test_wrap_on_two_places_does_not_spoil_a_calibrated_model():
+    model = torch.nn.Conv1d(4, 4, 1, bias=False)
+    torch.nn.init.dirac_(model.weight)
+    logits, labels, _ = places([[8.0, 1, 1, 1], [1, 8, 1, 1]], 3)
+    uq = wrap(model)
+    uq.fit(zip(logits.split(1), labels.split(1), strict=True), progress=False)
+    logits, labels, _ = places([[1.0, 1, 4, 4]], 3)
+    assert (
+        F.nll_loss(uq.predict(logits).probs.log(), labels) < F.cross_entropy(logits, labels) + 0.1
+    )

@@ -5,11 +5,9 @@ from torch import Tensor
 
 from .labels import check_labels, check_shapes, labelled
 from .precision import FixedPrecision
+from .scaling import Scores, fit_across_scans, fit_scaling
 
-__all__ = ["Calibration", "best_loss", "fit_scaling", "fit_temperature"]
-
-_PULL = 1e-3
-_MISLABELLED = 1e-3  # caps one point's loss, so that a few outliers cannot flatten the rest
+__all__ = ["Calibration", "fit_temperature"]
 
 
 class Calibration(FixedPrecision):
@@ -48,6 +46,7 @@ def fit_temperature(
     bias: bool = False,
     ignore_index: int = -100,
     weights: Tensor | None = None,
+    groups: Tensor | None = None,
 ) -> tuple[float, Tensor]:
     """Temperature scaling, the cheap baseline: T and b for softmax(logits / T + b).
 
@@ -56,6 +55,8 @@ def fit_temperature(
         labels: (N,) or (B, *).
         bias: Fit a bias per class too. Either way an ignored channel's bias rules it out.
         weights: Each point's weight, shaped as `labels`.
+        groups: Each point's scan, shaped as `labels` and numbered in recording order. With them,
+            T and b keep only what carries over from some scans to others.
 
     Returns:
         T > 0, and b, (C,).
@@ -63,111 +64,26 @@ def fit_temperature(
     classes = logits.shape[1]
     labels = check_labels(labels, classes, ignore_index)
     check_shapes(logits, labels)
+    if groups is not None and groups.shape != labels.shape:
+        raise ValueError(
+            f"Expected groups of shape {tuple(labels.shape)}, received {tuple(groups.shape)}. "
+            "Give each point its scan."
+        )
     keep = labelled(labels, classes, ignore_index) & ~logits.isnan().any(1)
     if not keep.any():
         raise ValueError("Expected labelled points, received none. Check ignore_index.")
     valid = torch.arange(classes) != ignore_index
     scores = logits.detach().movedim(1, -1)[keep].float().cpu().masked_fill(~valid, -torch.inf)
-    scale, shift = fit_scaling(
+    sample = Scores(
         scores.log_softmax(1).nan_to_num(-1e4).clamp_min(-1e4).unsqueeze(0),
         labels[keep].cpu(),
         torch.ones(len(scores)) if weights is None else weights[keep].cpu(),
         valid.expand_as(scores),
-        torch.zeros(classes),
-        class_scales=False,
-        class_biases=bias,
     )
+    anchor = torch.zeros(classes)
+    if groups is None:
+        scale, shift = fit_scaling(sample, anchor, class_biases=bias)
+    else:
+        scans, usual = groups[keep].cpu(), torch.ones(1, classes)
+        scale, shift = fit_across_scans(sample, scans, anchor, usual, class_biases=bias)
     return 1 / scale[0, 0].item(), shift.masked_fill(~valid, -1e4).to(logits.device)
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-@torch.autocast("cpu", enabled=False)
-def fit_scaling(
-    terms: Tensor,
-    labels: Tensor,
-    weights: Tensor,
-    allowed: Tensor,
-    anchor: Tensor,
-    *,
-    class_scales: bool,
-    class_biases: bool,
-) -> tuple[Tensor, Tensor]:
-    """Fit logit_c = Σ_t s[t, c]·terms[t, c] + b[c], with s > 0, by a bounded log loss.
-
-        loss = −Σ w·log((1 − ε)·p(label) + ε/C) / Σ w + λ·(squared strays)
-
-    Args:
-        terms: T scores of each point and class, at most 0, (T, N, C).
-        labels, weights: (N,).
-        allowed: The classes that compete for each point, (N, C).
-        anchor: What b is pulled towards, (C,).
-        class_scales: Let each class's s stray from the shared one.
-        class_biases: Let b stray from the anchor.
-
-    Returns:
-        s, (T, C), and b, (C,).
-    """
-    count, points, classes = terms.shape
-    # A class with no point here could only be pushed down, so it sits out at the shared values.
-    present = labels.bincount(minlength=classes) > 0
-    if class_biases and present.sum() > 1:
-        allowed = allowed & present
-    # Clones, since autograd cannot keep tensors made in inference mode.
-    terms = terms.mT.masked_fill(~allowed.T, 0).contiguous()
-    barred = torch.where(allowed.T, anchor.unsqueeze(1), -torch.inf).contiguous()
-    labels, mass = labels.clone(), (weights / weights.sum()).float()
-    shared = torch.zeros(count, 1, requires_grad=True)
-    deviation = torch.zeros(count, classes, requires_grad=class_scales)
-    shift = torch.zeros(1, classes, requires_grad=class_biases)
-    pull = _PULL + 1 / points  # a small sample is held nearer to the shared values
-
-    def scale() -> Tensor:
-        return (shared + deviation).clamp(-14, 7).exp()
-
-    def loss(every: int = 1) -> Tensor:
-        logits = barred[:, ::every] + shift.T
-        for factor, term in zip(scale(), terms, strict=True):
-            logits = logits.addcmul(factor.unsqueeze(1), term[:, ::every])
-        fit = _bounded_loss(logits, labels[::every], mass[::every]) * every
-        penalty = deviation.square().sum() + shift.square().sum()
-        # The middle term stops a sample with no error from sharpening without end.
-        return pull * penalty + shared.relu().square().sum() / points + fit
-
-    # The bounded loss is flat where the scale is far too large, so find its order first.
-    with torch.no_grad():
-        shared.fill_(-9)
-        for term in reversed(range(count)):
-            tried = {}
-            for order in range(-9, 6):
-                shared[term] = order
-                tried[order] = loss(1 + points // 10_000).item()
-            shared[term] = min(tried, key=tried.__getitem__)
-        shared.copy_(shared.maximum(shared.max() - 4))  # a term at zero could not come back
-
-    parameters = [value for value in (shared, deviation, shift) if value.requires_grad]
-    optimiser = torch.optim.LBFGS(
-        parameters, max_iter=60, tolerance_change=1e-6, line_search_fn="strong_wolfe"
-    )
-
-    def closure() -> Tensor:
-        optimiser.zero_grad()
-        value = loss()
-        value.backward()
-        return value.detach()
-
-    optimiser.step(closure)
-    return scale().detach(), anchor + shift.detach()[0]
-
-
-def best_loss(scores: Tensor, labels: Tensor, weights: Tensor, anchor: Tensor) -> float:
-    """Roughly the least loss of s·scores + anchor over s ≤ 1, to rank scores, (N, C), quickly."""
-    scores, mass = scores.T.contiguous(), weights / weights.sum()
-    trials = (scale * scores + anchor.unsqueeze(1) for scale in torch.logspace(-1.2, 0, 13))
-    return min(_bounded_loss(logits, labels, mass).item() for logits in trials)
-
-
-def _bounded_loss(logits: Tensor, labels: Tensor, mass: Tensor) -> Tensor:
-    """For logits with the classes first, (C, N)."""
-    own = logits.softmax(0).gather(0, labels.unsqueeze(0)).squeeze(0)
-    return -(own * (1 - _MISLABELLED) + _MISLABELLED / len(logits)).log() @ mass

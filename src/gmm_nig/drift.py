@@ -13,6 +13,7 @@ from .fitting import Fit
 from .points import is_grid, rows
 from .precision import FixedPrecision
 from .sample import Reservoir
+from .scaling import scarcity
 from .uncertainty import Prediction, entropy
 
 __all__ = ["Drift", "ScanSample"]
@@ -64,7 +65,8 @@ class Drift(FixedPrecision):
     that the model has noticed by itself is not held against it twice.
 
     Attributes:
-        usual, deviation: The mean and standard deviation of held-out scans' levels.
+        usual, deviation: The mean and standard deviation of held-out scans' levels. With few
+            scans the deviation is widened, for the places that they do not show.
         confidence: Their mean confidence.
     """
 
@@ -87,7 +89,8 @@ class Drift(FixedPrecision):
             levels = scan.bincount(_excess(novelty[finite], fit.calibration)) / sizes
             mass = sizes / sizes.sum()
             self.usual.copy_(usual := mass @ levels)
-            self.deviation.copy_((mass @ (levels - usual).square()).sqrt())
+            unseen = _LEAST_DEVIATION * (scarcity(len(sizes)) - 1)
+            self.deviation.copy_((mass @ (levels - usual).square()).sqrt() + unseen)
 
     def score(self, novelty: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
         """Each scan's level above the usual one, and the deviation that chance gives it, (B,).

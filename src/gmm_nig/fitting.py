@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from . import kernels
-from .calibration import Calibration, best_loss, fit_scaling
+from .calibration import Calibration
 from .config import HeadConfig
 from .mixture import ClassMixture
 from .moments import Moments
 from .points import project
 from .sample import Points
+from .scaling import Scores, best_loss, fit_across_scans, scarcity
 from .whitening import discriminant_projection
 
 __all__ = ["Fit", "fit", "recalibrate", "split", "weighted_quantile"]
 
 _EM_STEPS = 6
 _FOLDS = 4
+
+Learned = tuple[Tensor, Tensor] | None  # the density's weight, and the biases, (C,)
 
 
 class Fit(NamedTuple):
@@ -54,26 +57,30 @@ def fit(
     config: HeadConfig,
     valid: Tensor,
     calibration: Points | None = None,
+    learned: Learned = None,
 ) -> Fit:
     """Fit on a sample, and calibrate on another or else by cross-fitting.
 
     Args:
         tally: Points and evidence, (2, C), of the stream that the sample is a part of.
         valid: False for an ignored class's channel, (C,).
+        learned: What a head learned beside its host, if the two were trained together.
     """
     projection = None
     if points.features.shape[1] > config.max_features:
         projection = discriminant_projection(points.features, points.labels, config.max_features)
         points = points._replace(features=project(points.features, projection))
-    fold, by_scan = split(points, _FOLDS, least=2)
+    # More runs than two would cut through the few places that a few scans show.
+    few = scarcity(len(points.groups.unique())) > 1
+    fold, by_scan = split(points, 2 if few and points.host is not None else _FOLDS, least=2)
     mixture, others = _fit_mixture(points, fold, tally, components, config)
     if points.host is None and config.scaling and by_scan:
         share = _best_shrinkage(points, fold, others)
         mixture, *others = (_shrunk(each, share) for each in (mixture, *others))
     if calibration is not None:
-        return recalibrate(calibration, mixture, projection, valid)
+        return recalibrate(calibration, mixture, projection, valid, learned)
     density = _log_density(points.features, fold, others)
-    fitted = _fit_calibration(points, density, mixture, valid.cpu())
+    fitted = _fit_calibration(points, density, mixture, valid.cpu(), learned)
     starts = [points.groups[fold == j].min() for j in range(1, len(others))] if by_scan else []
     return Fit(mixture, fitted, projection, by_scan, others, torch.tensor(starts).long())
 
@@ -81,13 +88,17 @@ def fit(
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
 def recalibrate(
-    points: Points, mixture: ClassMixture, projection: Tensor | None, valid: Tensor
+    points: Points,
+    mixture: ClassMixture,
+    projection: Tensor | None,
+    valid: Tensor,
+    learned: Learned,
 ) -> Fit:
     """Calibrate a fitted mixture on a sample that it has not seen."""
     projection = None if projection is None else projection.detach().cpu()
     fold = torch.zeros_like(points.labels)
     density = _log_density(project(points.features, projection), fold, [mixture])
-    fitted = _fit_calibration(points, density, mixture, valid.cpu())
+    fitted = _fit_calibration(points, density, mixture, valid.cpu(), learned)
     return Fit(mixture, fitted, projection, True, [mixture], fold[:0])
 
 
@@ -192,7 +203,7 @@ def _log_density(features: Tensor, fold: Tensor, mixtures: list[ClassMixture]) -
 
 
 def _fit_calibration(
-    points: Points, density: Tensor, mixture: ClassMixture, valid: Tensor
+    points: Points, density: Tensor, mixture: ClassMixture, valid: Tensor, learned: Learned
 ) -> Calibration:
     """Fit weights, biases and the range of novelty, from held-out log-densities (N, C)."""
     classes, config, host = mixture.num_classes, mixture.config, points.host
@@ -216,16 +227,16 @@ def _fit_calibration(
         return calibration
 
     terms = [density - top] if config.density else []
-    anchor = _log_share(mixture.points.cpu())
+    anchor, usual = _log_share(mixture.points.cpu()), None
     if host is not None:
-        # A host's logits already hold the class frequencies.
-        anchor = torch.zeros(classes)
         terms.append(host[usable].masked_fill(~valid, -torch.inf).log_softmax(1).clamp_min(-1e4))
-    # Beside a host's logits, a weight for each class would only follow the few places at hand.
-    allowed, alone = density.isfinite(), host is None
-    scale, bias = fit_scaling(
-        torch.stack(terms), labels, weights, allowed, anchor, class_scales=alone, class_biases=True
-    )
+        # The model as it was trained, whose logits already hold the class frequencies.
+        weight, anchor = (
+            t.detach().cpu() for t in learned or (torch.zeros(()), torch.zeros(classes))
+        )
+        usual = torch.tensor([[weight], [1.0]])[-len(terms) :].expand(-1, classes)
+    scores = Scores(torch.stack(terms), labels, weights, density.isfinite())
+    scale, bias = fit_across_scans(scores, points.groups[usable], anchor, usual, class_biases=True)
     calibration.weight.copy_(scale[0] * config.density)
     calibration.host_weight.copy_(scale[-1] * (host is not None))
     calibration.bias.copy_(bias)

@@ -82,7 +82,7 @@ class GMMNIGHead(GuardedHead):
             rows = torch.empty(self.width, in_features, dtype=torch.float32, device="cpu")
             nn.init.orthogonal_(rows, generator=torch.Generator().manual_seed(0))
             self.projection = nn.Parameter(rows.to(self.bias.device))
-        self._replay: kernels.Mixture | None = None
+        self._replay: tuple[kernels.Mixture, Tensor] | None = None
 
     @classmethod
     def as_published(
@@ -116,36 +116,38 @@ class GMMNIGHead(GuardedHead):
     def scores(self, features: Tensor, host_logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The class log-densities and the logits, both differentiable."""
         self.check_features(features)
-        density = self.log_density(project(features, self.projection))
+        mixture, seen = self._statistics()
+        density = kernels.class_log_density(project(features, self.projection), mixture)
         host_logits = widen(self, features, host_logits)
         if not self.training:
             self.require_fitted()
             probs = kernels.read_out(density, self.width, self.readout(), host_logits)[1]
             return density, to_logits(probs)
-        weight, bias = self._learned()
-        bias = (bias + _NEVER * ~self.valid).view(-1, *[1] * (density.ndim - 2))
+        weight, bias = self.learned()
+        if host_logits is not None:
+            # Prediction leaves a class with no data to the host, so the host must learn it alone:
+            # nothing that we add may lift another class above it.
+            ours = seen | ~seen.any()
+            weight, bias = weight * ours, (bias - bias.where(ours, -math.inf).amax()) * ours
+        shape = -1, *[1] * (density.ndim - 2)
+        weight, bias = weight.view(shape), (bias + _NEVER * ~self.valid).view(shape)
         density = density.where(~density.isnan(), 0)
         logits = torch.addcmul(bias, weight, density - density.detach().amax(1, keepdim=True))
         return density, logits if host_logits is None else logits + host_logits
 
     def log_density(self, x: Tensor) -> Tensor:
         """d, for features that are already projected."""
-        density = self.mixture.density()
-        if self.training and not torch.compiler.is_compiling():
-            # Activation checkpointing runs this again during backward, after the update.
-            if self._replay is None or not in_backward():
-                center, matrix, *parts = (t.clone() for t in (*density[:2], *density.components))
-                self._replay = density._replace(
-                    center=center, matrix=matrix, components=kernels.Components(*parts)
-                )
-            density = self._replay
-        return kernels.class_log_density(x, density)
+        return kernels.class_log_density(x, self._statistics()[0])
+
+    def learned(self) -> tuple[Tensor, Tensor]:
+        """w and b, (C,), as the optimiser left them."""
+        return self.base_weight * (_GAIN * self.log_weight).exp(), _GAIN * self.bias
 
     def readout(self) -> kernels.Readout:
         """The step from densities to probabilities: as calibrated, or else as learned."""
         fitted, seen = self.calibration, self.mixture.seen & self.valid
         active = fitted.active > 0.5
-        weight, bias = self._learned()
+        weight, bias = self.learned()
         typical, spread = fitted.novelty_range(self.width)
         ceiling = torch.full_like(spread, 0.999 * (self.config.doubt and self.config.density))
         return kernels.Readout(
@@ -253,9 +255,9 @@ class GMMNIGHead(GuardedHead):
             sync=self.sync,
         )
 
-    def calibrated(self, points: Points) -> fitting.Fit:
+    def calibrated(self, points: Points, learned: fitting.Learned = None) -> fitting.Fit:
         """The statistics as they are, with a calibration on held-out points."""
-        fit = fitting.recalibrate(points, self.mixture, self.projection, self.valid)
+        fit = fitting.recalibrate(points, self.mixture, self.projection, self.valid, learned)
         if self.added:
             keep_odds(self, fit.calibration, points.labels)
         return fit
@@ -271,8 +273,17 @@ class GMMNIGHead(GuardedHead):
             distributed.adopt_first(self)
         self.require_fitted()
 
-    def _learned(self) -> tuple[Tensor, Tensor]:
-        return self.base_weight * (_GAIN * self.log_weight).exp(), _GAIN * self.bias
+    def _statistics(self) -> tuple[kernels.Mixture, Tensor]:
+        """The predictive, and the classes that have data, as this forward pass found them."""
+        density, seen = self.mixture.density(), self.mixture.seen
+        if not self.training or torch.compiler.is_compiling():
+            return density, seen
+        # Activation checkpointing runs this again during backward, after the update.
+        if self._replay is None or not in_backward():
+            center, matrix, *parts = (t.clone() for t in (*density[:2], *density.components))
+            components = kernels.Components(*parts)
+            self._replay = kernels.Mixture(center, matrix, components, self.num_classes), seen
+        return self._replay
 
 
 def in_backward() -> bool:

@@ -48,6 +48,13 @@ def test_a_fresh_model_trains_with_every_gradient_from_step_one(width, host_logi
     torch.testing.assert_close(model(x).softmax(1), uq.predict(x).probs, atol=1e-4, rtol=0)
 
 
+def test_classes_that_training_never_shows_are_no_likelier_in_prediction():
+    model, uq = converted(mlp(classes=C + 5), steps=40)
+    x, _ = blobs()
+    trained = model(x).softmax(1)[:, C:].sum(1).mean()
+    assert uq.predict(x).probs[:, C:].sum(1).mean() < trained < 0.1
+
+
 def test_the_head_starts_from_the_old_classifier():
     model, (x, _) = train(mlp(), [blobs() for _ in range(30)]), blobs()
     before = model(x).softmax(1)

@@ -68,7 +68,8 @@ def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summar
     def fit_on(points: Points) -> fitting.Fit:
         given = _for_head(estimator, points)
         both = (given, None) if separate is None else (_for_head(estimator, main.points), given)
-        return fitting.fit(both[0], main.tally, head.components, head.config, head.valid, both[1])
+        settings = head.components, head.config, head.valid
+        return fitting.fit(both[0], main.tally, *settings, both[1], _learned(estimator))
 
     fold, by_scan = fitting.split(source.points, 5, least=3 if separate is None else 2)
     held = fold == fold.max()
@@ -108,7 +109,7 @@ def fit(estimator: Estimator, main: Reading, separate: Reading | None) -> Summar
 
 def calibrate(estimator: Estimator, reading: Reading) -> None:
     """Refit the calibration and the reference for scans, and leave the statistics."""
-    result = estimator.head.calibrated(_for_head(estimator, reading.points))
+    result = estimator.head.calibrated(_for_head(estimator, reading.points), _learned(estimator))
     _install(estimator, result, reading)
 
 
@@ -121,6 +122,10 @@ def _install(estimator: Estimator, result: fitting.Fit, reading: Reading) -> Non
     estimator.drift.confidence.copy_(out.confidence.mean())
     if distributed.placement(estimator.head.sync)[1] > 1:
         distributed.adopt_first(estimator.drift)
+
+
+def _learned(estimator: Estimator) -> fitting.Learned:
+    return estimator.head.learned() if estimator.in_model else None
 
 
 def _for_head(estimator: Estimator, points: Points) -> Points:

@@ -55,7 +55,9 @@ class Method(nn.Module):
             return
         samples = [some_pixels(self(images)[0], labels) for images, labels in held_out]
         logits, labels = map(torch.cat, zip(*samples, strict=True))
-        temperature, bias = fit_temperature(logits, labels, bias=self.config.scaling == "bias")
+        scans = torch.repeat_interleave(labels.new_tensor([len(part) for _, part in samples]))
+        biased = self.config.scaling == "bias"
+        temperature, bias = fit_temperature(logits, labels, bias=biased, groups=scans)
         self.temperature.fill_(temperature)
         self.bias.copy_(bias.view_as(self.bias))
 
