@@ -22,7 +22,7 @@ class Evidential(Method):
     Novelty is the log of the vacuity C / Σα.
     """
 
-    def __init__(self, config: Config, kl_weight: float = 0.1) -> None:
+    def __init__(self, config: Config, kl_weight: float = 0.01) -> None:
         super().__init__(config)
         self.kl_weight = kl_weight
 
