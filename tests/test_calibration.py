@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gmm_nig import fit_temperature, wrap
+from gmm_nig import GMMNIGHead, fit_temperature, wrap
 
 
 def honest(n=20_000, classes=4):
@@ -86,3 +86,14 @@ def test_wrap_on_two_places_does_not_spoil_a_calibrated_model():
     assert (
         F.nll_loss(uq.predict(logits).probs.log(), labels) < F.cross_entropy(logits, labels) + 0.1
     )
+
+
+@pytest.mark.parametrize(("scans", "least", "most"), [(3, 0.25, 0.55), (12, 0.67, 0.75)])
+def test_calibration_follows_a_new_class_mix_only_when_many_scans_show_it(scans, least, most):
+    def batches(mix, count):
+        features, labels, _ = places([mix, mix], count)
+        return list(zip(features.split(1), labels.split(1), strict=True))
+
+    head = GMMNIGHead(4, 4).fit(batches([1.0, 1, 1, 1], 12))
+    head.calibrate(new := batches([8.0, 1, 1, 1], scans))
+    assert least < head.predict(new[0][0]).probs[:, 0].mean() < most

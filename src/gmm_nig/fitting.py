@@ -15,10 +15,10 @@ from .mixture import ClassMixture
 from .moments import Moments
 from .points import project
 from .sample import Points
-from .scaling import Scores, best_loss, fit_across_scans, scarcity
+from .scaling import Scores, best_loss, fit_across_scans, scarcity, usual_mix
 from .whitening import discriminant_projection
 
-__all__ = ["Fit", "fit", "recalibrate", "split", "weighted_quantile"]
+__all__ = ["Fit", "Learned", "as_usual", "fit", "recalibrate", "split", "weighted_quantile"]
 
 _EM_STEPS = 6
 _FOLDS = 4
@@ -78,7 +78,7 @@ def fit(
         share = _best_shrinkage(points, fold, others)
         mixture, *others = (_shrunk(each, share) for each in (mixture, *others))
     if calibration is not None:
-        return recalibrate(calibration, mixture, projection, valid, learned)
+        return recalibrate(as_usual(calibration, mixture), mixture, projection, valid, learned)
     density = _log_density(points.features, fold, others)
     fitted = _fit_calibration(points, density, mixture, valid.cpu(), learned)
     starts = [points.groups[fold == j].min() for j in range(1, len(others))] if by_scan else []
@@ -100,6 +100,12 @@ def recalibrate(
     density = _log_density(project(points.features, projection), fold, [mixture])
     fitted = _fit_calibration(points, density, mixture, valid.cpu(), learned)
     return Fit(mixture, fitted, projection, True, [mixture], fold[:0])
+
+
+def as_usual(points: Points, mixture: ClassMixture) -> Points:
+    """Held-out points, weighted towards the mix of classes that the mixture has seen."""
+    weights = usual_mix(points.labels, points.weights, points.groups, mixture.points)
+    return points._replace(weights=weights)
 
 
 def split(points: Points, parts: int, least: int) -> tuple[Tensor, bool]:

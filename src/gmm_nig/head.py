@@ -257,6 +257,8 @@ class GMMNIGHead(GuardedHead):
 
     def calibrated(self, points: Points, learned: fitting.Learned = None) -> fitting.Fit:
         """The statistics as they are, with a calibration on held-out points."""
+        if not self.added:  # an added class's count says nothing of how common it is
+            points = fitting.as_usual(points, self.mixture)
         fit = fitting.recalibrate(points, self.mixture, self.projection, self.valid, learned)
         if self.added:
             keep_odds(self, fit.calibration, points.labels)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Scores", "best_loss", "fit_across_scans", "fit_scaling", "scarcity"]
+__all__ = ["Scores", "best_loss", "fit_across_scans", "fit_scaling", "scarcity", "usual_mix"]
 
 _ENOUGH_SCANS = 24
 _PULL = 1e-3
@@ -37,6 +37,19 @@ def scarcity(scans: int) -> float:
     return min(max(_ENOUGH_SCANS / scans, 1), 8)
 
 
+def usual_mix(labels: Tensor, weights: Tensor, groups: Tensor, counts: Tensor) -> Tensor:
+    """Weights, (N,), that move a few scans' mix of classes towards the training counts, (C,).
+
+        mix = own + (1 − 1/scarcity)·(training − own),   within 4 times of their own
+
+    One group is left as it is, since it may be a whole data set in one tensor.
+    """
+    scans = len(groups.unique())
+    own = labels.bincount(weights.double(), len(counts)) / weights.sum()
+    mix = own.lerp(counts.cpu().double() / counts.sum().item(), 1 - 1 / scarcity(scans))
+    return weights if scans == 1 else weights * (mix / own).clamp(1 / 4, 4).to(weights)[labels]
+
+
 @torch.autocast("cpu", enabled=False)
 def fit_across_scans(
     scores: Scores, groups: Tensor, anchor: Tensor, usual: Tensor | None, *, class_biases: bool
@@ -54,7 +67,8 @@ def fit_across_scans(
     """
     scans, scan = groups.unique(return_inverse=True)
     # Both halves may show one place and so agree; only the number of scans can warn of that.
-    stiffness = scarcity(len(scans)) ** 2
+    # A bare head's one group may be a whole data set.
+    stiffness = 1 if usual is None and len(scans) == 1 else scarcity(len(scans)) ** 2
 
     def fit(part: Scores) -> tuple[Tensor, Tensor]:
         return fit_scaling(

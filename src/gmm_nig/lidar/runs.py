@@ -70,7 +70,8 @@ class Workspace:
         paths = [self._weights(network) for network in networks(config)]
         segmenter.method.adopt([torch.load(path, "cpu", weights_only=True) for path in paths])
         method = segmenter.to(self.hardware.device).method
-        method.fit(self._batches(self.training, config), self._batches(self.calibration, config))
+        parts = self.training, self.calibration
+        method.fit(*(_Batches(scans, config, self.hardware) for scans in parts))
         return segmenter
 
     def key(self, config: Config, *context: object) -> str:
@@ -84,10 +85,19 @@ class Workspace:
     def _weights(self, network: Config) -> Path:
         return self.folder / "networks" / network.name(*self._context) / "weights.pt"
 
-    def _batches(self, scans: Sequence[Scan], config: Config) -> Iterator[tuple[Tensor, Tensor]]:
-        images = Images(thin(scans, _MOST_FITTED), config.sensor)
+
+@dataclass(frozen=True)
+class _Batches:
+    """Whole scans on the device, read afresh by every pass."""
+
+    scans: Sequence[Scan]
+    config: Config
+    hardware: Hardware
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        images = Images(thin(self.scans, _MOST_FITTED), self.config.sensor)
         loader = DataLoader(images, num_workers=self.hardware.workers)
-        for image, labels in _progress(loader, f"fit {config.method}"):
+        for image, labels in _progress(loader, f"fit {self.config.method}"):
             yield image.to(self.hardware.device), labels.to(self.hardware.device)
 
 
