@@ -97,3 +97,13 @@ def test_calibration_follows_a_new_class_mix_only_when_many_scans_show_it(scans,
     head = GMMNIGHead(4, 4).fit(batches([1.0, 1, 1, 1], 12))
     head.calibrate(new := batches([8.0, 1, 1, 1], scans))
     assert least < head.predict(new[0][0]).probs[:, 0].mean() < most
+
+
+def test_the_reference_for_scans_is_wider_when_few_scans_made_it():
+    def deviation(scans_each):
+        uq = wrap(torch.nn.Conv1d(4, 4, 1))
+        logits, labels, _ = places([[1.0, 1, 1, 1]] * 2, scans_each)
+        uq.fit(zip(logits.split(1), labels.split(1), strict=True), progress=False)
+        return uq.estimator.drift.deviation
+
+    assert deviation(12) < 0.05 < 0.15 < deviation(3)

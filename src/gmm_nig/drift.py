@@ -65,8 +65,7 @@ class Drift(FixedPrecision):
     that the model has noticed by itself is not held against it twice.
 
     Attributes:
-        usual, deviation: The mean and standard deviation of held-out scans' levels. With few
-            scans the deviation is widened, for the places that they do not show.
+        usual, deviation: The mean and standard deviation of held-out scans' levels.
         confidence: Their mean confidence.
     """
 
@@ -89,8 +88,11 @@ class Drift(FixedPrecision):
             levels = scan.bincount(_excess(novelty[finite], fit.calibration)) / sizes
             mass = sizes / sizes.sum()
             self.usual.copy_(usual := mass @ levels)
-            unseen = _LEAST_DEVIATION * (scarcity(len(sizes)) - 1)
-            self.deviation.copy_((mass @ (levels - usual).square()).sqrt() + unseen)
+            self.deviation.copy_((mass @ (levels - usual).square()).sqrt())
+
+    def widen(self, scans: int) -> None:
+        """Allow for the ordinary places that a reference of few scans does not show."""
+        self.deviation += _LEAST_DEVIATION * (scarcity(scans) - 1)
 
     def score(self, novelty: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
         """Each scan's level above the usual one, and the deviation that chance gives it, (B,).

@@ -15,7 +15,7 @@ from .mixture import ClassMixture
 from .moments import Moments
 from .points import project
 from .sample import Points
-from .scaling import Scores, best_loss, fit_across_scans, scarcity, usual_mix
+from .scaling import Scores, best_loss, fit_across_scans, fit_scaling, usual_mix
 from .whitening import discriminant_projection
 
 __all__ = ["Fit", "Learned", "as_usual", "fit", "recalibrate", "split", "weighted_quantile"]
@@ -71,7 +71,7 @@ def fit(
         projection = discriminant_projection(points.features, points.labels, config.max_features)
         points = points._replace(features=project(points.features, projection))
     # More runs than two would cut through the few places that a few scans show.
-    few = scarcity(len(points.groups.unique())) > 1
+    few = len(points.groups.unique()) < 3 * _FOLDS
     fold, by_scan = split(points, 2 if few and points.host is not None else _FOLDS, least=2)
     mixture, others = _fit_mixture(points, fold, tally, components, config)
     if points.host is None and config.scaling and by_scan:
@@ -233,16 +233,18 @@ def _fit_calibration(
         return calibration
 
     terms = [density - top] if config.density else []
-    anchor, usual = _log_share(mixture.points.cpu()), None
     if host is not None:
         terms.append(host[usable].masked_fill(~valid, -torch.inf).log_softmax(1).clamp_min(-1e4))
-        # The model as it was trained, whose logits already hold the class frequencies.
-        weight, anchor = (
-            t.detach().cpu() for t in learned or (torch.zeros(()), torch.zeros(classes))
-        )
-        usual = torch.tensor([[weight], [1.0]])[-len(terms) :].expand(-1, classes)
     scores = Scores(torch.stack(terms), labels, weights, density.isfinite())
-    scale, bias = fit_across_scans(scores, points.groups[usable], anchor, usual, class_biases=True)
+    if host is None:
+        anchor = _log_share(mixture.points.cpu())
+        scale, bias = fit_scaling(scores, anchor, class_biases=True, class_scales=True)
+    else:
+        # Start from the model as it was trained, whose logits already hold the class frequencies.
+        weight, anchor = learned or (torch.zeros(()), torch.zeros(classes))
+        usual = torch.tensor([[weight.item()], [1.0]])[-len(terms) :].expand(-1, classes)
+        anchor, groups = anchor.detach().cpu(), points.groups[usable]
+        scale, bias = fit_across_scans(scores, groups, anchor, usual, class_biases=True)
     calibration.weight.copy_(scale[0] * config.density)
     calibration.host_weight.copy_(scale[-1] * (host is not None))
     calibration.bias.copy_(bias)

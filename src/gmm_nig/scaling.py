@@ -52,7 +52,7 @@ def usual_mix(labels: Tensor, weights: Tensor, groups: Tensor, counts: Tensor) -
 
 @torch.autocast("cpu", enabled=False)
 def fit_across_scans(
-    scores: Scores, groups: Tensor, anchor: Tensor, usual: Tensor | None, *, class_biases: bool
+    scores: Scores, groups: Tensor, anchor: Tensor, usual: Tensor, *, class_biases: bool
 ) -> tuple[Tensor, Tensor]:
     """`fit_scaling`, less what is only true of these scans, such as their mix of classes.
 
@@ -63,24 +63,17 @@ def fit_across_scans(
 
     Args:
         groups: Each point's scan, in recording order, (N,).
-        usual: s with no calibration, (T, C). If there is none, each class gets its own s.
+        usual: s with no calibration, (T, C).
     """
     scans, scan = groups.unique(return_inverse=True)
     # Both halves may show one place and so agree; only the number of scans can warn of that.
-    # A bare head's one group may be a whole data set.
-    stiffness = 1 if usual is None and len(scans) == 1 else scarcity(len(scans)) ** 2
+    stiffness = scarcity(len(scans)) ** 2
 
     def fit(part: Scores) -> tuple[Tensor, Tensor]:
-        return fit_scaling(
-            part,
-            anchor,
-            class_scales=usual is None,
-            class_biases=class_biases,
-            stiffness=stiffness,
-        )
+        return fit_scaling(part, anchor, class_biases=class_biases, stiffness=stiffness)
 
     def shrunk(scale: Tensor, bias: Tensor, j: float, k: float) -> tuple[Tensor, Tensor]:
-        return scale if usual is None else usual.lerp(scale, j), anchor.lerp(bias, k)
+        return usual.lerp(scale, j), anchor.lerp(bias, k)
 
     if len(scans) < 2:
         return fit(scores)

@@ -116,6 +116,7 @@ def calibrate(estimator: Estimator, reading: Reading) -> None:
 def _install(estimator: Estimator, result: fitting.Fit, reading: Reading) -> None:
     head = estimator.head
     estimator.drift.fit(result, reading.scan_values[:, : head.in_features], reading.scan_groups)
+    estimator.drift.widen(len(reading.scan_groups.unique()))
     head.install(result)
     features, logits = reading.scan_values.to(head.bias.device).tensor_split([head.in_features], 1)
     out = estimator.pointwise(features, logits if estimator.has_host else None)
