@@ -107,3 +107,12 @@ def test_the_reference_for_scans_is_wider_when_few_scans_made_it():
         return uq.estimator.drift.deviation
 
     assert deviation(12) < 0.05 < 0.15 < deviation(3)
+
+
+def test_scans_that_share_no_class_still_give_the_density_its_weight():
+    model = torch.nn.Conv1d(4, 4, 1)
+    torch.nn.init.zeros_(model.weight)
+    features, labels, _ = places((torch.eye(4) + 1e-9).tolist(), 2)
+    uq = wrap(model)
+    uq.fit(zip(features.split(1), labels.split(1), strict=True), progress=False)
+    assert (uq.predict(features).labels == labels).float().mean() > 0.5
