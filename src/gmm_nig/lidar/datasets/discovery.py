@@ -56,7 +56,8 @@ def find_scans(
         groups = sorted({scan.group for _, scan in found})
         raise ValueError(
             f"{path} has no scans for {', '.join(sorted(missing))!r}; choose 'all' or among "
-            f"{', '.join(groups[:24])}{', …' if len(groups) > 24 else ''}"
+            f"{', '.join(groups[:24])}{', …' if len(groups) > 24 else ''}, or single scans such "
+            f"as {found[0][1].name}"
         )
     return [
         replace(scan, intensity_scale=intensity_scale)
