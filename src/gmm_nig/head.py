@@ -24,6 +24,7 @@ __all__ = ["GMMNIGHead", "in_backward", "to_logits"]
 
 _NEVER = -120.0  # a logit whose probability is 0 in float32, yet safe in float16 and to resize
 _GAIN = 4.0  # lets the few learned scalars keep up with a backbone under one learning rate
+_DAMPING = 0.3  # of the density's gradient beside a host's; in full it costs the backbone mIoU
 
 
 class GMMNIGHead(GuardedHead):
@@ -132,7 +133,8 @@ class GMMNIGHead(GuardedHead):
         shape = -1, *[1] * (density.ndim - 2)
         weight, bias = weight.view(shape), (bias + _NEVER * ~self.valid).view(shape)
         density = density.where(~density.isnan(), 0)
-        logits = torch.addcmul(bias, weight, density - density.detach().amax(1, keepdim=True))
+        damped = density if host_logits is None else density.detach().lerp(density, _DAMPING)
+        logits = torch.addcmul(bias, weight, damped - density.detach().amax(1, keepdim=True))
         return density, logits if host_logits is None else logits + host_logits
 
     def log_density(self, x: Tensor) -> Tensor:
