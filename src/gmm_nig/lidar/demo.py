@@ -19,8 +19,8 @@ from gmm_nig.lidar.simulate import write_simulated
 
 __all__ = ["run_demo"]
 
-_STREETS = 24
-_MOST_SCANS = 4, 12, 12  # to train on, to fit on and to score
+_STREETS = 72
+_MOST_SCANS = 4, 24, 12  # to train on, to fit on and to score
 
 
 def run_demo(
