@@ -280,8 +280,10 @@ class GMMNIGHead(GuardedHead):
     def _statistics(self) -> tuple[kernels.Mixture, Tensor]:
         """The predictive, and the classes that have data, as this forward pass found them."""
         density, seen = self.mixture.density(), self.mixture.seen
-        if not self.training or torch.compiler.is_compiling():
+        if not self.training:
             return density, seen
+        if torch.compiler.is_compiling():
+            return density, kernels.snapshot(seen)
         # Activation checkpointing runs this again during backward, after the update.
         if self._replay is None or not in_backward():
             center, matrix, *parts = (t.clone() for t in (*density[:2], *density.components))

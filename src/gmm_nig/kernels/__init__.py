@@ -1,6 +1,7 @@
 """Student-t mixture densities that never build the N×M×D tensor."""
 
 from .functional import class_log_density, log_density, predict
+from .ops import snapshot
 from .parameters import Components, Mixture, Readout
 from .readout import read_out
 
@@ -12,4 +13,5 @@ __all__ = [
     "log_density",
     "predict",
     "read_out",
+    "snapshot",
 ]

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import reference, threads  # noqa: F401  # threads must note the process before any fork
 from .parameters import Components, Mixture, Readout
 
-__all__ = ["density", "predict"]
+__all__ = ["density", "predict", "snapshot"]
 
 
 def _backend(features: Tensor) -> ModuleType:
@@ -134,5 +134,7 @@ predict = _define(
     _predict,
     _empty_prediction,
 )
+# A clone that a compiler keeps, for a buffer that changes between forward and backward.
+snapshot = _define("snapshot", "(Tensor tensor) -> Tensor", torch.clone, torch.empty_like)
 torch.library.register_autograd(density, _backward, setup_context=_save)
 torch.library.register_autograd(gradient, _refuse)
