@@ -12,7 +12,7 @@ from gmm_nig.lidar.backbones import BACKBONES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.samples import IGNORE
 from gmm_nig.losses import discriminative_loss
-from gmm_nig.scaling import usual_mix
+from gmm_nig.scaling import scarcity, usual_mix
 
 __all__ = ["Batches", "Method", "some_pixels"]
 
@@ -57,15 +57,14 @@ class Method(nn.Module):
         samples = [some_pixels(self(images)[0], labels) for images, labels in held_out]
         logits, labels = (torch.cat(column).cpu() for column in zip(*samples, strict=True))
         scans = torch.repeat_interleave(torch.tensor([len(part) for _, part in samples]))
-        counts = torch.zeros(self.classes, dtype=torch.int64)
-        for _, truth in training:
-            counts += truth[truth != IGNORE].bincount(minlength=self.classes).cpu()
+        weights = torch.ones(len(labels))
+        if scarcity(len(scans.unique()) or 1) > 1:  # else their own mix stands: spare the reading
+            counts = torch.zeros(self.classes, dtype=torch.int64)
+            for _, truth in training:
+                counts += truth[truth != IGNORE].bincount(minlength=self.classes).cpu()
+            weights = usual_mix(labels, weights, scans, counts)
         temperature, bias = fit_temperature(
-            logits,
-            labels,
-            bias=self.config.scaling == "bias",
-            weights=usual_mix(labels, torch.ones(len(labels)), scans, counts),
-            groups=scans,
+            logits, labels, bias=self.config.scaling == "bias", weights=weights, groups=scans
         )
         self.temperature.fill_(temperature)
         self.bias.copy_(bias.view_as(self.bias))
