@@ -24,7 +24,7 @@ __all__ = ["GMMNIGHead", "in_backward", "to_logits"]
 
 _NEVER = -120.0  # a logit whose probability is 0 in float32, yet safe in float16 and to resize
 _GAIN = 4.0  # lets the few learned scalars keep up with a backbone under one learning rate
-_DAMPING = 0.3  # of the density's gradient beside a host's; in full it costs the backbone mIoU
+_DAMPING = 0.3  # of the density's gradient beside a host's; chosen on held-out folds
 
 
 class GMMNIGHead(GuardedHead):
