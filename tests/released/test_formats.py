@@ -1,0 +1,102 @@
+"""Everything that the first release saved opens, and gives the answers that it gave then."""
+
+import pytest
+import torch
+from released.cases import HANDLES, HEADS, METHODS, TOOL_SOURCES, attach, backbone_tensor, read
+
+import gmm_nig
+from gmm_nig.lidar.segmenter import Segmenter
+
+
+def load(name):
+    saved = read(name)
+    if name in HEADS:
+        head = HEADS[name]()
+        head.load_state_dict(saved["state"])
+        return head.eval()
+    model = HANDLES[name][0]().eval()
+    uq = attach(name, model)
+    model.load_state_dict(saved["model"])
+    if name.startswith("wrap"):
+        uq.load_state_dict(saved["state"])
+    return uq
+
+
+def agreement(got, expected):
+    assert got.shape == expected.shape
+    return (got == expected).float().mean()
+
+
+def assert_as_released(out, expected, every=1):
+    assert agreement(out.labels[::every], expected["labels"]) >= 0.98
+    for field, tolerance in ("probs", 0.01), ("confidence", 0.01), ("entropy", 0.05):
+        got = getattr(out, field)[::every]
+        torch.testing.assert_close(got, expected[field], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*HEADS, *HANDLES])
+def test_familiar_input(name):
+    expected = read(name)["familiar"]
+    out = load(name).predict(expected["inputs"])
+    assert len(expected["labels"].unique()) >= 3
+    assert_as_released(out, expected)
+    torch.testing.assert_close(out.novelty, expected["novelty"], atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", [name for name in [*HEADS, *HANDLES] if "published" not in name])
+def test_far_input_is_doubted(name):
+    saved, source = read(name), load(name)
+    near, far = (source.predict(saved[part]["inputs"]) for part in ("familiar", "far"))
+    assert far.confidence.median() < 0.5 < near.confidence.median()
+    assert far.confidence.mean() < saved["far"]["confidence"].mean() + 0.05
+    assert far.novelty.median() > near.novelty.max()
+
+
+@pytest.mark.parametrize("name", ["wrap-images", "replace-images"])
+def test_a_shifted_scan_is_doubted_as_much(name):
+    expected = read(name)["shifted"]
+    out = load(name).predict(expected["inputs"])
+    assert agreement(out.labels, expected["labels"]) >= 0.98
+    assert abs(out.confidence.mean() - expected["confidence"].mean()) < 0.05
+
+
+def load_tool(kind, key, name):
+    saved, source = read(f"tools-{name}")[key], load(name)
+    tool = kind(source)
+    tool.load_state_dict(saved["state"])
+    return tool, source, saved
+
+
+@pytest.mark.parametrize("name", TOOL_SOURCES)
+def test_abstention(name):
+    guard, source, saved = load_tool(gmm_nig.Abstention, "abstention", name)
+    assert (guard.threshold, guard.accepted) == (saved["threshold"], saved["accepted"])
+    assert 0.1 < saved["accept"].float().mean() < 0.97
+    assert agreement(guard.accept(source.predict(saved["inputs"])), saved["accept"]) >= 0.98
+
+
+@pytest.mark.parametrize("name", TOOL_SOURCES)
+def test_label_sets(name):
+    sets, source, saved = load_tool(gmm_nig.LabelSets, "label_sets", name)
+    assert agreement(sets.contain(source.predict(saved["inputs"])), saved["contain"]) >= 0.99
+
+
+@pytest.mark.parametrize("name", TOOL_SOURCES)
+def test_novelty_meter(name):
+    meter, _, saved = load_tool(gmm_nig.NoveltyMeter, "meter", name)
+    reading = meter.read(saved["inputs"])
+    torch.testing.assert_close(reading.rank, saved["rank"], atol=0.02, rtol=0)
+    torch.testing.assert_close(reading.drift, saved["drift"], atol=0.1, rtol=0.05)
+    assert abs(reading.drift[0]) < 3 < reading.drift[1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_finished_run(method, tmp_path):
+    stored = read(f"model-{method}")
+    for key, shape in stored["backbone"].items():
+        stored["saved"]["state"][key] = backbone_tensor(key, shape)
+    torch.save(stored["saved"], tmp_path / "model.pt")
+    expected = stored["familiar"]
+    assert len(expected["labels"].unique()) >= 3
+    out = Segmenter.load(tmp_path).predict(expected["inputs"])
+    assert_as_released(out, expected, stored["every"])
