@@ -10,6 +10,7 @@ from torch.nn import functional as F
 _MEAN = 105.658, 103.330, 99.625
 _EPS = 1e-3
 _GATE_WIDTH = 8
+_NEGLIGIBLE = 1e-12
 
 
 def _chain(**modules: nn.Module) -> nn.Sequential:
@@ -107,6 +108,8 @@ def load(folder: Path | str) -> CGNet:
     """The model in eval mode, from the folder that holds `model_800.pth`."""
     state = torch.load(Path(folder, "model_800.pth"), "cpu", weights_only=True)["model"]
     state["classifier.weight"] = state.pop("classifier.0.conv.weight")
+    # Half of the weights have decayed to denormals, on which a CPU is many times slower.
+    state = {key: value * (value.abs() > _NEGLIGIBLE) for key, value in state.items()}
     model = CGNet()
     model.load_state_dict(state)
     return model.eval()
