@@ -32,7 +32,7 @@ def test_train_evaluate_predict(streets, tmp_path):
     train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--epochs", 8]
     trained = run(*train, "--set", "components=2")
     assert trained["config"]["steps"] == 28
-    assert trained["summary"].endswith("Held out 1 scan of 07.")
+    assert trained["summary"].endswith("Held out 1 scan from sequence 07.")
 
     scored = run("evaluate", tmp_path, "--data", streets, "--knn")
     assert list(scored["worst"]) == ["08/000000"]
@@ -60,6 +60,9 @@ def test_train_evaluate_predict(streets, tmp_path):
         ("train --calibration none", "there are none"),
         ("train --calibration all", "no scans are left"),
         ("train --epochs 0", "steps above 0"),
+        ("train --fov-up -30", "fov_down < fov_up"),
+        ("train --height 0", "expected an image"),
+        ("train --fov-up -10", "outside the field of view"),
         ("compare --split 00", "also used for training"),
         ("compare --table best", "table to be one of"),
     ],

@@ -15,8 +15,8 @@ from gmm_nig.lidar.datasets import (
     find_scans,
     read_points,
 )
+from gmm_nig.lidar.datasets.formats import MAX_POINTS
 from gmm_nig.lidar.datasets.nuscenes import VAL_SCENES
-from gmm_nig.lidar.datasets.scans import MAX_POINTS
 from gmm_nig.lidar.runs import hold_out
 
 

@@ -31,7 +31,8 @@ def test_bad_points_keep_their_place_with_no_confidence(segmenter, streets, refi
     bad = torch.tensor([[0, 0, 0, 0.5], [math.nan, 1, 1, 0.5]])
     clean = segmenter.predict(points, refine)
     dirty = segmenter.predict(torch.cat([bad, points, points[:9]]), refine)
-    for got, expected in zip(dirty, clean, strict=True):
+    for field in "labels", "probs", "confidence", "entropy", "novelty":
+        got, expected = getattr(dirty, field), getattr(clean, field)
         torch.testing.assert_close(got[2:], torch.cat([expected, expected[:9]]))
     assert dirty.labels[:2].tolist() == [0, 0]
     assert dirty.confidence[:2].tolist() == pytest.approx([1 / 19] * 2)
@@ -42,8 +43,9 @@ def test_bad_points_keep_their_place_with_no_confidence(segmenter, streets, refi
 def test_scores_against_scikit_learn(segmenter, streets):
     scans = find_scans(streets, "06,07,08")
     result = evaluate(segmenter, scans)
-    outputs = [(*segmenter.predict(scan.points()), scan.labels()) for scan in scans]
-    labels, probs, _, entropy, _, truth = map(torch.cat, zip(*outputs, strict=True))
+    pairs = [(segmenter.predict(scan.points()), scan.labels()) for scan in scans]
+    outputs = [(out.labels, out.probs, out.entropy, truth) for out, truth in pairs]
+    labels, probs, entropy, truth = map(torch.cat, zip(*outputs, strict=True))
     iou = metrics.jaccard_score(truth, labels, labels=range(1, 20), average=None, zero_division=0)
     assert result["miou"] == pytest.approx(iou.mean())
     assert result["miou_present"] == pytest.approx(iou[truth.unique() - 1].mean())
@@ -89,6 +91,20 @@ def test_every_format_holds_the_prediction(segmenter, streets, tmp_path):
     with pytest.raises(ValueError, match="--overwrite"):
         write_predictions(segmenter, find_scans(streets), tmp_path, ["npz"])
     assert not (tmp_path / "00").exists()
+
+
+def test_a_submission_does_not_call_invalid_points_cars(segmenter, tmp_path):
+    np.array([[0, 0, 0, 0], [9, 1, -1, 0.5]], "f4").tofile(tmp_path / "a.bin")
+    file, _ = write_predictions(segmenter, find_scans(tmp_path), tmp_path, ["submission"])
+    assert (np.fromfile(file, "<u4") > 0).tolist() == [False, True]
+
+
+def test_a_prediction_never_replaces_its_scan(segmenter, streets, tmp_path):
+    write_predictions(segmenter, find_scans(streets, "08"), tmp_path, ["ply"])
+    with pytest.raises(ValueError, match="its own scan"):
+        write_predictions(
+            segmenter, find_scans(tmp_path / "08"), tmp_path, ["ply"], overwrite=True
+        )
 
 
 def test_nuscenes_submission(tiny, sweeps, tmp_path):

@@ -43,9 +43,19 @@ def test_bad_points_keep_their_place_and_change_nothing():
     bad = torch.cat([bad, torch.tensor([[0.01, 0, 0, math.nan]])])
     clean, dirty = project(points, SENSOR), project(torch.cat([bad, points, points]), SENSOR)
     assert torch.equal(dirty.image, clean.image)
+    assert dirty.pixel[:5].tolist() == [-1] * 5 and dirty.pixel[5:].min() >= 0
     values = torch.rand(3, 8, 16)
     expected = torch.cat([torch.full((5, 3), -1), clean.to_points(values).repeat(2, 1)])
     assert torch.equal(dirty.to_points(values, invalid=-1), expected)
+
+
+def test_the_grid_gives_a_mask_and_coordinates():
+    points = cloud(40)
+    view = project(points, SENSOR)
+    assert torch.equal(view.filled, view.image.any(0))
+    mean, std = torch.tensor([SENSOR.mean, SENSOR.std])[:, 1:4, None, None]
+    expected = (view.image[1:4] * std + mean) * view.filled
+    torch.testing.assert_close(view.to_pixels(points[:, :3]), expected)
 
 
 def test_no_points_and_wrong_shapes():

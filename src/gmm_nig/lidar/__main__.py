@@ -5,11 +5,11 @@ from importlib.util import find_spec
 
 __all__ = ["main"]
 
+_EXTRA = "jinja2", "laspy", "lightning", "matplotlib", "pypcd4", "trimesh", "typer", "yaml"
+
 
 def main() -> None:
-    missing = [
-        name for name in ("jinja2", "lightning", "matplotlib", "typer") if not find_spec(name)
-    ]
+    missing = [name for name in _EXTRA if not find_spec(name)]
     if missing:
         sys.exit(f"gmm-nig needs {', '.join(missing)}: in its clone, pip install '.[lidar]'")
     from gmm_nig.lidar.cli import app

@@ -1,6 +1,7 @@
 """The commands. Results go to standard output, and progress to standard error."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,23 +10,31 @@ from typer import Argument, Option, Typer
 
 from gmm_nig.lidar import evaluation, tables
 from gmm_nig.lidar.config import SCALINGS, Config, Hardware, digest
-from gmm_nig.lidar.datasets import find_scans
+from gmm_nig.lidar.coverage import MAX_LOST, Coverage, check_coverage
+from gmm_nig.lidar.datasets import Scan, find_scans, read_classes
 from gmm_nig.lidar.demo import run_demo
 from gmm_nig.lidar.files import refuse_existing
+from gmm_nig.lidar.fingerprints import fingerprint
 from gmm_nig.lidar.methods import METHODS
 from gmm_nig.lidar.options import (
     Accelerator,
+    Classes,
     Data,
+    FovDown,
+    FovUp,
+    Height,
     IntensityScale,
     Json,
     Knn,
+    MaxLost,
     Overwrite,
     Split,
+    Width,
     parse_settings,
     trains,
 )
 from gmm_nig.lidar.report import markdown_table, write_report
-from gmm_nig.lidar.runs import Workspace, describe, fingerprint
+from gmm_nig.lidar.runs import Workspace, describe, leave_out_used, thin
 from gmm_nig.lidar.segmenter import CHECKPOINT, Segmenter
 from gmm_nig.lidar.writers import FORMATS, write_predictions
 
@@ -50,13 +59,19 @@ def demo(
     steps: Annotated[int, Option(help="Training steps.")] = 600,
     seed: Annotated[int, Option(help="Seeds the streets and the network.", min=0)] = 0,
     intensity_scale: IntensityScale = None,
+    max_lost: MaxLost = MAX_LOST,
     as_json: Json = False,
 ) -> None:
     """Train a small network until it overfits, wrap it, and compare. Needs no download.
 
     Example: gmm-nig demo --data ~/semantickitti
     """
+    counts = ""
+    if data is not None:
+        scans = find_scans(data, intensity_scale=intensity_scale)
+        counts = f"\n{check_coverage(thin(scans, 50), scans[0].benchmark.sensor, max_lost)}"
     summary, results, files = run_demo(data, out, steps, seed, intensity_scale)
+    summary += counts
     table = markdown_table({title: [result] for title, result in results.items()})
     text = f"{summary}\n\n{table}\n\nPicture: {files['picture']}\nReport:  {files['report']}"
     _print(as_json, text, summary=summary, results=results, **files)
@@ -67,6 +82,7 @@ def demo(
 def train(
     config: Config,
     workspace: Workspace,
+    coverage: Coverage,
     method: Annotated[str, Option(help=", ".join(METHODS))] = "gmm-nig",
     settings: Annotated[
         list[str] | None, Option("--set", help="An option of the method, as NAME=VALUE.")
@@ -93,9 +109,10 @@ def train(
         summary = workspace.summary
         _print(
             as_json,
-            f"{summary}\nModel: {path}",
+            f"{summary}\n{coverage}\nModel: {path}",
             model=path,
             summary=summary,
+            coverage=coverage._asdict(),
             config=asdict(config),
         )
 
@@ -110,6 +127,12 @@ def evaluate(
     ] = None,
     knn: Knn = False,
     intensity_scale: IntensityScale = None,
+    classes: Classes = None,
+    height: Height = None,
+    width: Width = None,
+    fov_up: FovUp = None,
+    fov_down: FovDown = None,
+    max_lost: MaxLost = MAX_LOST,
     accelerator: Accelerator = "auto",
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -118,22 +141,32 @@ def evaluate(
 
     Example: gmm-nig evaluate runs/salsanext --data ~/semantickitti --knn
     """
-    segmenter = Segmenter.load(run, Hardware(accelerator).device)
-    config = segmenter.config
-    scans = find_scans(
-        data, split, usual="val", benchmark=config.benchmark, intensity_scale=intensity_scale
+    sensor = {"height": height, "width": width, "fov_up": fov_up, "fov_down": fov_down}
+    segmenter = Segmenter.load(run, Hardware(accelerator).device, **sensor)
+    config, own = segmenter.config, read_classes(classes) if classes else None
+    benchmark = config.benchmark if own is None else config.benchmark.with_ids(own)
+    scans: Sequence[Scan] = find_scans(
+        data, split, usual="val", benchmark=benchmark, intensity_scale=intensity_scale
     )
+    if scans[0].benchmark.name != benchmark.name:
+        raise ValueError(
+            f"{data} has the classes of {scans[0].benchmark.name}, and the model those of "
+            f"{benchmark.name}; it can predict these scans, but cannot be scored on them"
+        )
+    scans, remark = leave_out_used(segmenter, scans, keep=split is not None)
+    coverage = check_coverage(scans, config.sensor, max_lost)
     if report is None:
         # Named by its inputs, so that it replaces nothing but its own earlier copy.
-        name = digest(asdict(config), fingerprint(scans), knn)
+        name = digest(asdict(config), own, fingerprint(scans), knn)
         report = (run if run.is_dir() else run.parent) / f"report-{name}.html"
     elif not overwrite:
         refuse_existing(report)
     title, result = METHODS[config.method].title, evaluation.evaluate(segmenter, scans, refine=knn)
     summary = f"Backbone {config.backbone}{', with KNN' * knn}. Scored on {describe(scans)}."
+    summary += f"{remark}\n{coverage}"
     write_report(report, {title: result}, segmenter, scans, summary=summary, refine=knn)
     text = f"{summary}\n\n{markdown_table({title: [result]})}\n\nReport: {report}"
-    _print(as_json, text, **result, report=report)
+    _print(as_json, text, **result, summary=summary, coverage=coverage._asdict(), report=report)
 
 
 @app.command()
@@ -141,6 +174,7 @@ def evaluate(
 def compare(
     config: Config,
     workspace: Workspace,
+    coverage: Coverage,
     data: Data,
     table: Annotated[
         list[str] | None,
@@ -150,16 +184,20 @@ def compare(
     seeds: Annotated[int, Option(help="Runs a row, from --seed on.", min=1)] = 3,
     knn: Knn = False,
     intensity_scale: IntensityScale = None,
+    max_lost: MaxLost = MAX_LOST,
     as_json: Json = False,
 ) -> None:
     """Make the paper's tables and further ablations. Finished runs are kept and not redone.
 
     Example: gmm-nig compare --data ~/semantickitti --out runs/tables --table components
     """
-    scans = find_scans(data, split, usual="val", intensity_scale=intensity_scale)
+    scans = find_scans(
+        data, split, usual="val", classes=config.classes, intensity_scale=intensity_scale
+    )
+    scored = check_coverage(scans, config.sensor, max_lost)
     results = tables.compare(table or ["methods"], config, workspace, scans, seeds, knn)
     if results:
-        summary = f"{workspace.summary} Scored on {describe(scans)}."
+        summary = f"{workspace.summary} {coverage}\nScored on {describe(scans)}. {scored}"
         parts = [f"## {name}\n\n{markdown_table(rows)}" for name, rows in results.items()]
         _print(as_json, "\n\n".join([summary, *parts]), summary=summary, tables=results)
 
@@ -176,6 +214,11 @@ def predict(
     split: Annotated[str, Option(help="all, train, val, test, or a list such as 08,09.")] = "all",
     knn: Knn = False,
     intensity_scale: IntensityScale = None,
+    height: Height = None,
+    width: Width = None,
+    fov_up: FovUp = None,
+    fov_down: FovDown = None,
+    max_lost: MaxLost = MAX_LOST,
     accelerator: Accelerator = "auto",
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -184,9 +227,11 @@ def predict(
 
     Example: gmm-nig predict runs/salsanext --data 000000.bin --out predictions --format ply
     """
-    segmenter = Segmenter.load(run, Hardware(accelerator).device)
+    sensor = {"height": height, "width": width, "fov_up": fov_up, "fov_down": fov_down}
+    segmenter = Segmenter.load(run, Hardware(accelerator).device, **sensor)
     benchmark = segmenter.config.benchmark
     scans = find_scans(data, split, benchmark=benchmark, intensity_scale=intensity_scale)
+    coverage = check_coverage(scans, segmenter.config.sensor, max_lost)
     files = write_predictions(
         segmenter,
         scans,
@@ -196,7 +241,8 @@ def predict(
         refine=knn,
         overwrite=overwrite,
     )
-    _print(as_json, f"Predicted {describe(scans)} into {out}.", files=files)
+    text = f"Predicted {describe(scans)} into {out}.\n{coverage}"
+    _print(as_json, text, files=files, coverage=coverage._asdict())
 
 
 def _print(as_json: bool, text: str, **result: Any) -> None:

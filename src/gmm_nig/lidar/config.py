@@ -27,6 +27,8 @@ class Config:
         scaling: What is fitted on held-out scans: "none", a "temperature", or a temperature
             and a "bias" per class. By default, what the method prescribes.
         options: Keyword arguments of the method, such as ``components``.
+        height, fov_up, fov_down: The sensor's rows and field of view, if not the dataset's.
+        classes: What ``read_classes`` returned, in place of the dataset's own.
     """
 
     steps: int
@@ -43,6 +45,10 @@ class Config:
     precision: str = "32-true"
     scaling: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    height: int | None = None
+    fov_up: float | None = None
+    fov_down: float | None = None
+    classes: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_choice("backbone", self.backbone, BACKBONES)
@@ -56,14 +62,17 @@ class Config:
                 raise ValueError(f"expected {name} above 0, got {getattr(self, name)}")
         if self.crop is not None and not 16 <= self.crop <= self.width:
             raise ValueError(f"expected a crop of 16 to {self.width} columns, got {self.crop}")
+        _ = self.sensor  # which checks itself
 
     @property
     def benchmark(self) -> Benchmark:
-        return BENCHMARKS[self.dataset]
+        return BENCHMARKS[self.dataset].with_classes(self.classes)
 
     @property
     def sensor(self) -> Sensor:
-        return replace(self.benchmark.sensor, width=self.width)
+        given = {name: getattr(self, name) for name in ("height", "width", "fov_up", "fov_down")}
+        changes = {name: value for name, value in given.items() if value is not None}
+        return replace(BENCHMARKS[self.dataset].sensor, **changes)
 
     @property
     def columns(self) -> int:

@@ -39,8 +39,8 @@ def refine(
     nobody = height * width
     table = F.pad(values.flatten(1).T, (0, 0, 0, 1)).contiguous()
 
-    means = []
-    for pixel, own in zip(view.pixel.split(_CHUNK), view.range.split(_CHUNK), strict=True):
+    means, home = [], view.pixel.clamp_min(0)
+    for pixel, own in zip(home.split(_CHUNK), view.range.split(_CHUNK), strict=True):
         distance = (ranges[pixel] - own.unsqueeze(1)).abs() * (1 - gaussian)
         distance[:, window**2 // 2] = -1
         distance, slot = distance.topk(k, largest=False, sorted=False)

@@ -73,7 +73,9 @@ def draw_scan(segmenter: Segmenter, scan: Scan, refine: bool = False) -> Figure:
         plan.set(xlabel=title, xticks=[], yticks=[])
     plans.colorbar(shades, ax=plan, label="nats", extend="max", shrink=0.8)
     shown = [categories[label] for label in np.union1d(truth, labels)]
-    patches = [Patch(color=category.colour, label=category.name) for category in shown]
+    patches = [
+        Patch(color=category.colour, label=category.name.replace("$", r"\$")) for category in shown
+    ]
     plans.legend(handles=patches, loc="outside lower center", ncols=8, frameon=False, fontsize=9)
     return figure
 

@@ -10,13 +10,14 @@ from torch import Tensor, distributed
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from gmm_nig.lidar.config import Config, Hardware, digest
+from gmm_nig.lidar.config import Config, Hardware
 from gmm_nig.lidar.datasets import Scan
+from gmm_nig.lidar.fingerprints import fingerprint, hash_files, source_fingerprint
 from gmm_nig.lidar.methods import build, networks
 from gmm_nig.lidar.samples import Images
 from gmm_nig.lidar.segmenter import Segmenter
 
-__all__ = ["Workspace", "describe", "fingerprint", "hold_out", "thin"]
+__all__ = ["Workspace", "describe", "hold_out", "leave_out_used", "thin"]
 
 _MOST_FITTED = 500  # scans; more add nothing to a fit after training
 
@@ -72,15 +73,27 @@ class Workspace:
         method = segmenter.to(self.hardware.device).method
         parts = self.training, self.calibration
         method.fit(*(_Batches(scans, config, self.hardware) for scans in parts))
+        used = [*self.training, *(self.calibration if method.config.scaling != "none" else ())]
+        segmenter.used = hash_files([scan.path for scan in used], self.memo)
         return segmenter
 
     def key(self, config: Config, *context: object) -> str:
         """A name for a finished model, or for something computed from it and the context."""
-        return config.name(*self._context, fingerprint(self.calibration), *context)
+        return config.name(*self._context, self._held_out, source_fingerprint(), *context)
+
+    @property
+    def memo(self) -> Path:
+        """Where the hashes of files are kept, so that a dataset is read for them once."""
+        return self.folder / "hashes.txt"
 
     @cached_property
-    def _context(self) -> tuple[str, int]:
-        return fingerprint(self.training), self.hardware.processes
+    def _context(self) -> tuple[str, int, str]:
+        data = fingerprint(self.training, self.memo)
+        return data, self.hardware.processes, source_fingerprint(training_only=True)
+
+    @cached_property
+    def _held_out(self) -> str:
+        return fingerprint(self.calibration, self.memo)
 
     def _weights(self, network: Config) -> Path:
         return self.folder / "networks" / network.name(*self._context) / "weights.pt"
@@ -118,12 +131,33 @@ def thin(scans: Sequence[Scan], most: int) -> Sequence[Scan]:
 def describe(scans: Sequence[Scan]) -> str:
     groups = sorted({scan.group for scan in scans})
     names = ", ".join(groups if len(groups) <= 6 else [groups[0], "…", groups[-1]])
-    return f"{len(scans):,} scan{'s' * (len(scans) != 1)} of {names}"
+    kind = "sequence" if scans[0].path.parent.name == "velodyne" else "folder"
+    kind = "scene" if groups[0].startswith("scene-") else kind
+    places = f"{kind} {names}" if len(groups) == 1 else f"{len(groups)} {kind}s ({names})"
+    return f"{len(scans):,} scan{'s' * (len(scans) != 1)} from {places}"
 
 
-def fingerprint(scans: Sequence[Scan]) -> str:
-    """Changes with the scans' names and sizes, and not when the dataset is moved."""
-    return digest([(s.name, s.path.stat().st_size, s.intensity_scale) for s in scans])
+def leave_out_used(
+    segmenter: Segmenter, scans: Sequence[Scan], keep: bool = False
+) -> tuple[Sequence[Scan], str]:
+    """The scans that are new to the model, or with `keep` all, and a remark on the others."""
+    if segmenter.used is None:
+        return scans, " This model does not record its training scans, which may be among them."
+    used, hashes = set(segmenter.used), hash_files(scan.path for scan in scans)
+    new = [scan for scan, content in zip(scans, hashes, strict=True) if content not in used]
+    if not (count := len(scans) - len(new)):
+        return scans, ""
+    if keep:
+        return scans, (
+            f" The model was trained or calibrated on {count:,} of them, so these scores are "
+            "better than new scans would give."
+        )
+    if not new:
+        raise ValueError(
+            f"the model was trained or calibrated on all {describe(scans)}; give other scans as "
+            "--data, or score these anyway with --split all"
+        )
+    return new, f" Left out {count:,} that the model was trained or calibrated on."
 
 
 def _progress(items: Iterable, title: str) -> Iterable:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from gmm_nig.lidar.projection import Sensor, project
 __all__ = ["IGNORE", "AugmentedImages", "Images"]
 
 IGNORE = -1
+_FEW = 40  # scans; a dataset this small is read once
 
 
 class Images(Dataset):
@@ -43,12 +43,14 @@ class AugmentedImages(Dataset):
     ) -> None:
         self.scans, self.sensor, self.crop, self.seed = scans, sensor, crop, seed
         self.augment = augment
+        self._kept = [_load(scan) for scan in scans] if len(scans) <= _FEW else []
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         epoch, position = divmod(index, len(self.scans))
         order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.scans))
         rng = np.random.default_rng([self.seed, 1, index])
-        points, labels = _load(self.scans[order[position]])
+        chosen = order[position]
+        points, labels = self._kept[chosen] if self._kept else _load(self.scans[chosen])
         dropped = 0.0
         if self.augment:
             linear, shift = _random_motion(rng)
@@ -64,7 +66,6 @@ class AugmentedImages(Dataset):
         return view.image[..., columns], view.to_pixels(labels[kept])[:, columns] - 1
 
 
-@lru_cache(maxsize=40)  # a small dataset is read once
 def _load(scan: Scan) -> tuple[Tensor, Tensor]:
     """Points as (4, N) and labels, without zero-range points, which a shift would revive."""
     points = scan.points()

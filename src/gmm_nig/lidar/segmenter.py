@@ -1,8 +1,9 @@
 """A finished model: points in, labels and their uncertainty out."""
 
 import pickle
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,14 @@ from gmm_nig.uncertainty import Prediction, entropy
 __all__ = ["CHECKPOINT", "Segmenter"]
 
 CHECKPOINT = "model.pt"
-_FORMAT = 1
+_FORMAT = 2  # 1 lacks `used`, and the sensor and classes of the config
 
 
 class Segmenter(nn.Module):
     """A method with the projection before it and the way back after it.
+
+    Attributes:
+        used: Hashes of the scan files that it was trained or calibrated on, if they are known.
 
     Example:
         ``Segmenter.load("runs/salsanext").predict(scan.points()).entropy``
@@ -31,6 +35,7 @@ class Segmenter(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, self.method = config, build(config)
+        self.used: list[str] | None = None
         self.eval()
 
     @property
@@ -58,11 +63,18 @@ class Segmenter(nn.Module):
         return Prediction(labels.where(~invalid, 0), probs, confidence, entropy(probs), novelty)
 
     def save(self, path: Path) -> None:
-        save({"format": _FORMAT, "config": asdict(self.config), "state": self.state_dict()}, path)
+        content = {"config": asdict(self.config), "state": self.state_dict(), "used": self.used}
+        save({"format": _FORMAT, **content}, path)
 
     @classmethod
-    def load(cls, path: Path | str, device: str | torch.device = "cpu") -> "Segmenter":
-        """Load a checkpoint, or the one in a run's folder."""
+    def load(
+        cls, path: Path | str, device: str | torch.device = "cpu", **sensor: Any
+    ) -> "Segmenter":
+        """Load a checkpoint, or the one in a run's folder.
+
+        Arguments:
+            sensor: Another ``height``, ``width``, ``fov_up`` or ``fov_down``; None keeps its own.
+        """
         path = Path(path, CHECKPOINT) if Path(path).is_dir() else Path(path)
         if not path.is_file():
             raise ValueError(f"{path} does not exist; `gmm-nig train` writes it when it finishes")
@@ -73,8 +85,12 @@ class Segmenter(nn.Module):
             raise ValueError(
                 f"{path} is damaged, or is not the {CHECKPOINT} of a finished run"
             ) from None
-        if version != _FORMAT:
+        if version not in (1, _FORMAT):
             raise ValueError(f"{path} has format {version}, expected {_FORMAT}; update gmm-nig")
-        segmenter = cls(Config(**saved["config"]))
+        config = Config(**saved["config"])
+        if changes := {name: value for name, value in sensor.items() if value is not None}:
+            config = replace(config, crop=None, **changes)
+        segmenter = cls(config)
+        segmenter.used = saved.get("used")
         segmenter.load_state_dict(saved["state"])
         return segmenter.to(device)

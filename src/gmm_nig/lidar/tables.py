@@ -11,9 +11,10 @@ from gmm_nig.lidar.config import Config, check_choice
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.evaluation import Result, evaluate
 from gmm_nig.lidar.files import replacing
+from gmm_nig.lidar.fingerprints import fingerprint
 from gmm_nig.lidar.methods import METHODS
 from gmm_nig.lidar.methods.published import Published
-from gmm_nig.lidar.runs import Workspace, fingerprint
+from gmm_nig.lidar.runs import Workspace
 
 __all__ = ["TABLES", "compare"]
 
@@ -94,7 +95,7 @@ def compare(
     if not workspace.train(config for configs in plan.values() for config in configs):
         return {}
 
-    scored = fingerprint(scans)
+    scored = fingerprint(scans, workspace.memo)
 
     def score(config: Config) -> Result:
         path = workspace.folder / "results" / f"{workspace.key(config, scored, refine)}.json"

@@ -1,8 +1,10 @@
 """SemanticKITTI, nuScenes-lidarseg and plain folders of scans."""
 
+from gmm_nig.lidar.datasets.classes import read_classes
 from gmm_nig.lidar.datasets.discovery import find_scans
 from gmm_nig.lidar.datasets.nuscenes import NUSCENES
-from gmm_nig.lidar.datasets.scans import Benchmark, Scan, read_points
+from gmm_nig.lidar.datasets.points import read_points
+from gmm_nig.lidar.datasets.scans import Benchmark, Scan
 from gmm_nig.lidar.datasets.semantickitti import COMMON_CLASSES, FALLING_SNOW, SEMANTICKITTI
 
 __all__ = [
@@ -14,6 +16,7 @@ __all__ = [
     "Benchmark",
     "Scan",
     "find_scans",
+    "read_classes",
     "read_points",
 ]
 

@@ -1,23 +1,27 @@
 """From whatever path a user gives to the scans of a split."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from gmm_nig.lidar.datasets.formats import SUFFIXES, TEXT_SUFFIXES
 from gmm_nig.lidar.datasets.nuscenes import NUSCENES, scans_from_tables
 from gmm_nig.lidar.datasets.scans import Benchmark, Scan
-from gmm_nig.lidar.datasets.semantickitti import SEMANTICKITTI, SPLITS
+from gmm_nig.lidar.datasets.semantickitti import SEMANTICKITTI
+from gmm_nig.lidar.datasets.text import begins_as_scan
 
 __all__ = ["find_scans"]
 
 # A sequence, `sequences`, the root, the archive's root, loose sweeps, a plain folder.
 _LAYOUTS = (
-    "velodyne/*.bin",
-    "*/velodyne/*.bin",
-    "sequences/*/velodyne/*.bin",
-    "dataset/sequences/*/velodyne/*.bin",
-    "sweeps/*.bin",
-    "*.bin",
+    "velodyne/*",
+    "*/velodyne/*",
+    "sequences/*/velodyne/*",
+    "dataset/sequences/*/velodyne/*",
+    "sweeps/*",
+    "*",
 )
 
 
@@ -27,6 +31,7 @@ def find_scans(
     *,
     usual: str = "all",
     benchmark: Benchmark | None = None,
+    classes: dict[str, Any] | None = None,
     intensity_scale: float | None = None,
 ) -> list[Scan]:
     """List the scans under a dataset's root, a sequence, a plain folder, or one file.
@@ -36,16 +41,25 @@ def find_scans(
             scenes or single scans: "train", "08,09", "scene-0103", "08/000004".
         usual: The split to take when none is asked for, if path has it; otherwise all scans.
         benchmark: The format. By default `.pcd.bin` files are nuScenes and others SemanticKITTI.
+        classes: What ``read_classes`` returned, in place of the benchmark's own.
         intensity_scale: The stored intensity that means 1, if not the benchmark's: 255 for WADS.
     """
     path = Path(path).absolute()
     if not path.exists():
         raise ValueError(f"{path} does not exist")
-    found = list(scans_from_tables(path)) or list(_scans_from_files(path, benchmark))
+    kinds = {kind.name: kind for kind in (SEMANTICKITTI, NUSCENES, benchmark) if kind}
+    kinds = {name: kind.with_classes(classes) for name, kind in kinds.items()}
+    found = list(scans_from_tables(path)) or [("all", s) for s in _from_files(path, benchmark)]
+    splits = {
+        (name, group.lstrip("0")): official  # a file of classes writes sequence 08 as 8
+        for name, kind in kinds.items()
+        for group, official in kind.splits
+    }
+    found = [(splits.get((s.benchmark.name, s.group.lstrip("0")), own), s) for own, s in found]
     if not found:
         raise ValueError(
             f"found no scans in {path}; expected a SemanticKITTI or nuScenes root, a sequence, "
-            "or a folder of .bin files"
+            f"or a folder of {', '.join(SUFFIXES)} or text scans"
         )
     if len({scan.benchmark.name for _, scan in found}) > 1:
         raise ValueError(f"{path} mixes .pcd.bin sweeps with other scans; keep them apart")
@@ -60,27 +74,49 @@ def find_scans(
             f"as {found[0][1].name}"
         )
     return [
-        replace(scan, intensity_scale=intensity_scale)
+        replace(scan, benchmark=kinds[scan.benchmark.name], intensity_scale=intensity_scale)
         for official, scan in found
         if wanted & {"all", official, scan.group, scan.name}
     ]
 
 
-def _scans_from_files(path: Path, benchmark: Benchmark | None) -> Iterator[tuple[str, Scan]]:
-    layouts = (sorted(filter(_is_scan, path.glob(layout))) for layout in _LAYOUTS)
+def _from_files(path: Path, benchmark: Benchmark | None) -> Iterator[Scan]:
+    layouts = (_scan_files(path, layout) for layout in _LAYOUTS)
     files = [path] if path.is_file() else next(filter(None, layouts), [])
-    splits = {sequence: split for split, sequences in SPLITS.items() for sequence in sequences}
+    stems = Counter((file.parent, _stem(file).casefold()) for file in files)
     for file in files:
-        kind = benchmark or (NUSCENES if file.name.endswith(".pcd.bin") else SEMANTICKITTI)
-        key = file.name.removesuffix(".bin").removesuffix(".pcd")
+        sweep = file.name.lower().endswith(".pcd.bin")
+        kind, stem = benchmark or (NUSCENES if sweep else SEMANTICKITTI), _stem(file)
         home = file.parents[1] if file.parent.name in ("velodyne", "sweeps") else file.parent
-        name = f"{key}_lidarseg.bin" if kind is NUSCENES else f"{key}.label"
-        places = (folder / name for folder in (home / "labels", home / "lidarseg", file.parent))
+        ending = "_lidarseg.bin" if kind.name == NUSCENES.name else ".label"
+        places = (
+            folder / (stem + spelling)
+            for spelling in (ending, ending.upper())
+            for folder in (home / "labels", home / "lidarseg", file.parent)
+        )
         label = next(filter(Path.is_file, places), None)
         group = home.resolve().name if home.name == ".." else home.name
-        yield splits.get(group, "all"), Scan(kind, file, label, group, key)
+        # a.bin and a.pcd must not be written to one prediction file.
+        key = stem if stems[file.parent, stem.casefold()] == 1 else file.name
+        yield Scan(kind, file, label, group, key)
 
 
-def _is_scan(path: Path) -> bool:
+def _scan_files(root: Path, layout: str) -> list[Path]:
     """Pass over hidden files, such as the `._` twins that macOS adds, and nuScenes labels."""
-    return path.is_file() and not path.name.startswith(".") and "_lidarseg" not in path.name
+    files = [
+        path
+        for path in sorted(root.glob(layout))
+        if not path.name.startswith(".") and "_lidarseg" not in path.name.lower()
+        if path.is_file()
+    ]
+    # Once one .txt is a scan they all are, so that a broken one is reported and not skipped.
+    wanted = set(SUFFIXES)
+    for path in files:
+        suffix = path.suffix.lower()
+        if suffix in TEXT_SUFFIXES and suffix not in wanted and begins_as_scan(path):
+            wanted.add(suffix)
+    return [path for path in files if path.suffix.lower() in wanted]
+
+
+def _stem(file: Path) -> str:
+    return file.name[: -len(".pcd.bin")] if file.name.lower().endswith(".pcd.bin") else file.stem

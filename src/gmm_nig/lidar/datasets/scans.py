@@ -1,18 +1,17 @@
-"""Scan and label files, read so that a file of another kind is never taken for the right one."""
+"""A dataset's conventions, and one scan with its labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gmm_nig.lidar.datasets.points import count_points, read_points
 from gmm_nig.lidar.projection import Sensor
 
-__all__ = ["MAX_POINTS", "Benchmark", "Category", "Scan", "read_points"]
-
-MAX_POINTS = 20_000_000
+__all__ = ["Benchmark", "Category", "Scan"]
 
 
 class Category(NamedTuple):
@@ -25,7 +24,11 @@ class Category(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
-    """What a dataset fixes: classes (class 0 is ignored), sensor, file format and conventions."""
+    """What a dataset fixes: classes (class 0 is ignored), sensor, file format and conventions.
+
+    Attributes:
+        splits: Pairs of a sequence and its split.
+    """
 
     name: str
     categories: tuple[Category, ...]
@@ -35,6 +38,30 @@ class Benchmark:
     label_dtype: str
     absent_scores_zero: bool
     epochs: int
+    splits: tuple[tuple[str, str], ...] = ()
+
+    def with_classes(self, classes: dict[str, Any] | None) -> "Benchmark":
+        """The same files and sensor, with what ``read_classes`` returned."""
+        if classes is None:
+            return self
+        rows = classes["categories"]
+        return replace(
+            self,
+            categories=tuple(Category(name, colour, tuple(ids)) for name, colour, ids in rows),
+            splits=tuple(classes["splits"].items()) or self.splits,
+        )
+
+    def with_ids(self, classes: dict[str, Any]) -> "Benchmark":
+        """The same classes, under the raw ids that another dataset gives to their names."""
+        other = self.with_classes(classes)
+        if unknown := set(other.names[1:]) - set(self.names[1:]):
+            raise ValueError(
+                f"expected classes among the model's {', '.join(self.names[1:])}, got "
+                f"{', '.join(sorted(unknown))}; rename them, or set them in learning_ignore"
+            )
+        ids = {c.name: c.raw_ids for c in other.categories[1:]}
+        kept = (c._replace(raw_ids=ids.get(c.name, ())) for c in self.categories[1:])
+        return replace(other, categories=(other.categories[0], *kept))
 
     @property
     def names(self) -> list[str]:
@@ -48,7 +75,7 @@ class Benchmark:
         return table[raw]
 
     def to_raw(self, labels: Tensor) -> Tensor:
-        return torch.tensor([category.raw_ids[0] for category in self.categories])[labels]
+        return torch.tensor([(*category.raw_ids, 0)[0] for category in self.categories])[labels]
 
 
 @dataclass(frozen=True)
@@ -74,14 +101,14 @@ class Scan:
 
     def points(self) -> Tensor:
         """x, y, z and intensity in 0–1, (N, 4)."""
-        scale = self.intensity_scale or self.benchmark.intensity_scale
-        return read_points(self.path, self.benchmark.columns, scale)
+        columns, usual = self.benchmark.columns, self.benchmark.intensity_scale
+        return read_points(self.path, columns, self.intensity_scale, float_scale=usual)
 
     def check_labels(self) -> Path:
-        """The label file, if there is one of the right length. Reads neither file."""
+        """The label file, if there is one of the right length."""
         if self.label_path is None:
             raise ValueError(f"{self.path} has no label file; only prediction works without one")
-        count = _count_points(self.path, self.benchmark.columns)
+        count = count_points(self.path, self.benchmark.columns)
         expected = count * np.dtype(self.benchmark.label_dtype).itemsize
         if (size := self.label_path.stat().st_size) != expected:
             raise ValueError(
@@ -102,62 +129,6 @@ class Scan:
         if (labels < 0).any():
             raise ValueError(
                 f"{self.label_path} holds ids {raw[labels < 0].unique().tolist()[:8]}, which "
-                f"{self.benchmark.name} does not define; labels must be the dataset's raw ids"
+                "no class has; labels must be the dataset's raw ids, or those of --classes"
             )
         return labels
-
-
-def read_points(path: Path, columns: int = 4, intensity_scale: float = 1.0) -> Tensor:
-    """Read float32 rows of x, y, z, intensity (and ring) as (N, 4), with intensity in 0–1."""
-    _count_points(path, columns)
-    values = np.fromfile(path, "<f4")
-    if columns == 4 and _has_rings(values):
-        raise ValueError(
-            f"{path} has 5 floats a point, as a nuScenes sweep does, but 4 were expected; "
-            "use it with the nuscenes dataset or a model trained on it"
-        )
-    if columns == 5 and not _has_rings(values, varied=False):
-        raise ValueError(
-            f"{path} has no ring number in its fifth column, so it is not a nuScenes sweep; "
-            "a scan with 4 floats a point needs the semantickitti dataset or a model trained on it"
-        )
-    points = values.reshape(-1, columns)[:, :4].copy()
-    _check_intensity(path, points[:, 3], intensity_scale)
-    points[:, 3] /= intensity_scale
-    return torch.from_numpy(points)
-
-
-def _count_points(path: Path, columns: int) -> int:
-    size = Path(path).stat().st_size
-    count, extra = divmod(size, 4 * columns)
-    if count > MAX_POINTS:
-        raise ValueError(f"{path} has {count:,} points, above the limit of {MAX_POINTS:,} a scan")
-    if extra or not count:
-        raise ValueError(
-            f"{path} has {size:,} bytes, expected a positive multiple of {4 * columns} "
-            f"({columns} floats a point); it is truncated or in another format"
-        )
-    return count
-
-
-def _has_rings(values: np.ndarray, varied: bool = True) -> bool:
-    """Whether every fifth value is a beam's number, and with `varied`, not always zero."""
-    if len(values) % 5:
-        return False
-    ring = values[4::5]
-    ring = ring[np.isfinite(ring)]
-    whole = ((ring == ring.round()) & (ring >= 0) & (ring < 256)).all()
-    return bool(whole and (ring.any() or not varied))
-
-
-def _check_intensity(path: Path, intensity: np.ndarray, scale: float) -> None:
-    if not scale > 0:
-        raise ValueError(f"expected a positive intensity scale, got {scale}")
-    finite = intensity[np.isfinite(intensity)]
-    low, high = finite.min(initial=0), finite.max(initial=0)
-    already_scaled = scale > 2 and high <= 1 and (finite != finite.round()).any()
-    if low < 0 or high > scale * 1.001 or already_scaled:
-        raise ValueError(
-            f"{path} has intensity from {low:g} to {high:g}, expected 0 to {scale:g}; "
-            "state the sensor's full scale with --intensity-scale (such as 1 or 255)"
-        )

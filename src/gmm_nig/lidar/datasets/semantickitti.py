@@ -7,6 +7,12 @@ __all__ = ["COMMON_CLASSES", "FALLING_SNOW", "SEMANTICKITTI", "SPLITS"]
 
 FALLING_SNOW, LYING_SNOW = 110, 111  # the raw ids that WADS adds
 
+SPLITS = {
+    "train": [f"{n:02d}" for n in range(11) if n != 8],
+    "val": ["08"],
+    "test": [f"{n:02d}" for n in range(11, 22)],
+}
+
 SEMANTICKITTI = Benchmark(
     name="semantickitti",
     categories=(
@@ -37,13 +43,8 @@ SEMANTICKITTI = Benchmark(
     label_dtype="<u4",
     absent_scores_zero=True,
     epochs=50,
+    splits=tuple((name, split) for split, names in SPLITS.items() for name in names),
 )
-
-SPLITS = {
-    "train": [f"{n:02d}" for n in range(11) if n != 8],
-    "val": ["08"],
-    "test": [f"{n:02d}" for n in range(11, 22)],
-}
 
 # Car, road, sidewalk, building, fence, vegetation, trunk, terrain, pole and traffic sign: a
 # handful of scans holds enough of these for a stable mIoU.

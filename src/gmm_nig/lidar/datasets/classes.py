@@ -1,0 +1,98 @@
+"""A user's own classes, from a file in the style of semantic-kitti.yaml."""
+
+import colorsys
+from pathlib import Path
+from typing import Any
+
+__all__ = ["GREY", "colour_of", "read_classes"]
+
+GREY = "#bbbbbb"
+_UNLABELLED = {"unlabeled", "unlabelled", "void", "ignore", "ignored"}
+_SPLITS = {"train": "train", "valid": "val", "val": "val", "test": "test"}
+_SECTIONS = ("labels", "color_map", "learning_map", "learning_map_inv", "learning_ignore", "split")
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def read_classes(path: Path) -> dict[str, Any]:
+    """The file's ``categories`` and ``splits``, as plain data for ``Benchmark.with_classes``.
+
+    The ignored classes together become class 0, and the others follow in their order.
+    """
+    import yaml  # type: ignore[import-untyped]
+
+    try:
+        # Every value stays text, so that sequence 010 is not octal, nor a class "no" false.
+        document = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        sections = _sections(document)
+        return {"categories": _categories(sections), "splits": _splits(sections["split"])}
+    except (yaml.YAMLError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{path} is not in the style of semantic-kitti.yaml: {cause}") from None
+
+
+def colour_of(label: int) -> str:
+    """A colour for a class that was given none. Steps of the golden ratio keep hues apart."""
+    rgb = colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.75, 0.95 - 0.2 * (label % 3))
+    return "#" + bytes(round(255 * part) for part in rgb).hex()
+
+
+def _sections(document: Any) -> dict[str, dict]:
+    if not isinstance(document, dict) or not document.get("labels"):
+        raise ValueError("expected `labels:`, with a line such as `10: car` for each id")
+    sections = {name: document.get(name) or {} for name in _SECTIONS}
+    for name, section in sections.items():
+        if not isinstance(section, dict):
+            raise ValueError(f"expected lines of `key: value` under {name}, got {section!r:.60}")
+        if name != "split":
+            sections[name] = {_id(key, name): value for key, value in section.items()}
+    return sections
+
+
+def _categories(sections: dict[str, dict]) -> list[list]:
+    names, inverse = sections["labels"], sections["learning_map_inv"]
+    mapping = {raw: _id(c, "learning_map") for raw, c in sections["learning_map"].items()}
+    members: dict[int, list[int]] = {}
+    for raw, label in sorted((mapping or {raw: raw for raw in names}).items()):
+        members.setdefault(label, []).append(raw)
+    ignored: list[int] = []
+    categories: list[list] = []
+    for label, ids in sorted(members.items()):
+        first = _id(inverse.get(label, ids[0]), "learning_map_inv")
+        ids.sort(key=lambda raw: raw != first)
+        if not isinstance(name := names.get(ids[0]), str) or not name:
+            raise ValueError(f"expected a name for id {ids[0]} under labels, got {name!r:.60}")
+        flag = str(sections["learning_ignore"].get(label, name.lower() in _UNLABELLED)).lower()
+        if flag not in _FLAGS:
+            raise ValueError(f"expected True or False under learning_ignore, got {flag!r:.60}")
+        if _FLAGS[flag]:
+            ignored += ids
+        else:
+            bgr = sections["color_map"].get(ids[0])
+            categories.append([name, colour_of(label) if bgr is None else _hex(bgr), ids])
+    kept = [name for name, *_ in categories]
+    if len(kept) < 2 or len(set(kept)) < len(kept):
+        raise ValueError(f"expected two or more classes with distinct names, got {kept!r:.200}")
+    return [["unlabeled", GREY, ignored], *categories]
+
+
+def _splits(section: dict) -> dict[str, str]:
+    splits: dict[str, str] = {}
+    for name, sequences in section.items():
+        if name not in _SPLITS or not isinstance(sequences or [], list):
+            raise ValueError(f"expected lists named train, valid or test under split, got {name}")
+        for sequence in map(str, sequences):
+            if splits.setdefault(sequence, _SPLITS[name]) != _SPLITS[name]:
+                raise ValueError(f"expected each sequence in one split, got {sequence} in two")
+    return splits
+
+
+def _id(text: Any, section: str, limit: int = 1 << 16) -> int:
+    if not (str(text).isdecimal() and int(text) < limit):
+        raise ValueError(f"expected whole numbers below {limit} under {section}, got {text!r:.60}")
+    return int(text)
+
+
+def _hex(bgr: Any) -> str:
+    if not isinstance(bgr, list) or len(bgr) != 3:
+        raise ValueError(f"expected [blue, green, red] under color_map, got {bgr!r:.60}")
+    return "#" + bytes(_id(part, "color_map", 256) for part in reversed(bgr)).hex()
