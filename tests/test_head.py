@@ -10,7 +10,7 @@ from toys import EXACT, C, D, K, assert_same_state, blobs, fitted_head, state
 
 from gmm_nig import GMMNIGHead, HeadConfig, NotFittedError
 from gmm_nig.metrics import Reliability
-from gmm_nig.whitening import whitening_matrix
+from gmm_nig.bayes.whitening import whitening_matrix
 
 
 def metrics(probs, labels):

@@ -3,22 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .abstention import Abstention
-from .calibration import fit_temperature
+from .attach import Handle, replace_classifier, wrap
+from .bayes.nig import NIGPosterior
+from .bayes.niw import NIWPosterior
+from .bayes.sinkhorn import SinkhornEM
+from .bayes.student_t import student_t_logpdf
 from .config import PUBLISHED, HeadConfig
-from .decomposition import decompose
+from .fitting import Summary, fit_temperature
 from .head import GMMNIGHead
-from .hosts import Handle, Summary, replace_classifier, wrap
-from .label_sets import LabelSets
-from .learning import adapt, add_class
 from .losses import discriminative_loss, focal_loss, generative_loss, lovasz_softmax
-from .niw import NIWPosterior
-from .novelty import NoveltyMeter
-from .posterior import NIGPosterior
-from .sinkhorn import SinkhornEM
-from .state import NotFittedError
-from .student_t import student_t_logpdf
-from .uncertainty import Prediction, entropy
+from .prediction import Prediction, entropy
+from .support.checks import NotFittedError
 
 if TYPE_CHECKING:
     from . import metrics

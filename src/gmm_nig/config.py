@@ -16,11 +16,14 @@ class HeadConfig:
         prior_scale: The prior's variance, as a multiple of the pooled within-component one.
         saturation: The most degrees of freedom that data can add. None lets ν grow without end.
         scan_correlation: ρ. A scan's n points of one class count as n / (1 + ρ(n − 1)).
-        scaling: Weigh the density and add class biases, learned in training and calibrated.
-        doubt: Fade to the uniform distribution far from the data.
-        density: Off leaves only a host's rescaled logits, to show what the density adds.
+        scaling: Fit the evidence's weights. Off is plain Bayes' rule, with no linear term.
+        linear: Give a head that gets no logits from a model a linear term of its own.
+        density, neighbourhoods, class_biases, correction: The other terms of the evidence.
+        doubt: Fade to the class prior far from the data.
+        scan_doubt: Judge each scan as a whole too. Off leaves each point's trust to itself.
+        keep_labels: Report the labels of the model's logits, with their calibrated probability.
         momentum: The share of a class's statistics that survives one update with that class.
-        update_points: The most points of one class that an update looks at.
+        update_points: The most points of one class that an update reads.
         max_features: Wider features are projected to this width first.
         generative_weight: The generative loss's share; the rest is Lovász + focal.
         focal_gamma: γ of the focal loss. At 0 it is the cross-entropy.
@@ -34,11 +37,17 @@ class HeadConfig:
     scaling: bool = True
     doubt: bool = True
     density: bool = True
-    momentum: float = 0.9
-    update_points: int = 128
+    momentum: float = 0.7
+    update_points: int = 256
     max_features: int = 64
     generative_weight: float = 0.1
     focal_gamma: float = 2.0
+    linear: bool = True
+    neighbourhoods: bool = True
+    class_biases: bool = True
+    correction: bool = True
+    scan_doubt: bool = True
+    keep_labels: bool = False
 
     def __post_init__(self) -> None:
         for name in "prior_strength", "prior_scale", "saturation", "update_points", "max_features":

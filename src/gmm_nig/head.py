@@ -1,38 +1,43 @@
-"""The classifier: whitening, mixture and calibration, composed."""
+"""The head: a mixture for each class's features, and the readout that turns it into trust."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import distributed, fitting, kernels
-from .calibration import Calibration
+from . import fitting
+from .bayes.mixture import ClassMixture
 from .config import PUBLISHED, HeadConfig
-from .growth import keep_odds, tempering, widen
-from .losses import discriminative_loss, generative_loss
-from .mixture import ClassMixture
-from .moments import Moments
-from .points import by_class, project, strata, tally
-from .precision import full_precision
-from .sample import Points, Sample
-from .state import GuardedHead
-from .uncertainty import Prediction
+from .fitting.fit import WITNESSES
+from .fitting.online import OnlineWeights
+from .fitting.reader import feature_reader
+from .fitting.rehearsal import Disturb
+from .fitting.training import due, joint_loss, learn
+from .prediction import Prediction
+from .readout import Readout
+from .readout.linear import LinearTerm
+from .state.formats import FORMAT, encode
+from .state.loading import prepare_state
+from .state.status import Status
+from .support.checks import NotFittedError, check_features, plain
+from .support.collectives import Ranks
+from .support.internals import FixedPrecision, before_loading, in_backward, is_learning
+from .support.layout import Layout
+from .support.points import class_counts
+from .support.targets import Targets
 
-__all__ = ["GMMNIGHead", "in_backward", "to_logits"]
-
-_NEVER = -120.0  # a logit whose probability is 0 in float32, yet safe in float16 and to resize
-_GAIN = 4.0  # lets the few learned scalars keep up with a backbone under one learning rate
-_DAMPING = 0.3  # of the density's gradient beside a host's; chosen on held-out folds
+__all__ = ["GMMNIGHead"]
 
 
-class GMMNIGHead(GuardedHead):
+class GMMNIGHead(FixedPrecision):
     """A classifier that knows the density of its features, in place of a `Linear`.
 
-        d_c   = log (1/K)·Σ_k Π_j Student-t(z_j; ν_ck, μ_ckj, σ_ckj),   z = A·(x − center)
-        p     = (1 − g)·softmax(w·d + b) + g / C,    g rising from 0 to 1 with the novelty
+        d_c = log (1/K)·Σ_k Π_j Student-t(z_j; ν_ck, μ_ckj, σ_ckj),      z = A·(x − center)
 
+    A linear term carries the gradient in training. In prediction the readout weighs it with d and
+    with each point's neighbourhood, and fades the result to the class prior far from the data.
     Features are (N, D) or (B, D, *), and labels (N,) or (B, *).
 
     Args:
@@ -41,9 +46,15 @@ class GMMNIGHead(GuardedHead):
         components: K, for each class.
         ignore_index: The label of points to pass over. It is never predicted.
         config: The method's settings.
-        hosted: Whether a linear classifier's logits are added to the head's, as `host_logits`.
+        hosted: Whether a model's own logits are the linear term. Every call then takes them as
+            `host_logits`.
         sync: Whether `update`, `fit` and `calibrate` pool all ranks' data. False is for code
             that runs on one rank only.
+
+    Attributes:
+        summary: That of the latest `fit` or `calibrate`.
+        witnesses: See `fitting.Fit`.
+        released_state: The state of format 1 that was just loaded, which saved tools refer to.
 
     Example:
         >>> labels = torch.arange(600) % 2
@@ -52,6 +63,11 @@ class GMMNIGHead(GuardedHead):
         tensor([1.0000, 0.5000])
     """
 
+    format_version: Tensor
+    options: Tensor
+    witnesses: Tensor
+
+    @torch.inference_mode(False)
     def __init__(
         self,
         in_features: int,
@@ -68,22 +84,32 @@ class GMMNIGHead(GuardedHead):
                 f"Expected in_features ≥ 1, num_classes ≥ 2 and components ≥ 1, received "
                 f"{in_features}, {num_classes} and {components}. A binary task has two classes."
             )
-        super().__init__(in_features, num_classes, ignore_index)
-        self.components, self.config, self.hosted, self.sync = components, config, hosted, sync
-        self.width = min(in_features, config.max_features)
-        self.mixture = ClassMixture(self.width, num_classes, components, config)
-        self.calibration = Calibration(num_classes)
-        # Real features are not independent even when whitened, so the density starts tempered.
-        tempered = tempering(self.width) * (0.5 if hosted else 1)
-        self.base_weight = (tempered if config.scaling else 1.0) * config.density
-        self.log_weight = nn.Parameter(torch.zeros((), dtype=torch.float32), config.scaling)
-        self.bias = nn.Parameter(torch.zeros(num_classes, dtype=torch.float32), config.scaling)
-        self.projection = None
-        if self.width < in_features:
-            rows = torch.empty(self.width, in_features, dtype=torch.float32, device="cpu")
-            nn.init.orthogonal_(rows, generator=torch.Generator().manual_seed(0))
-            self.projection = nn.Parameter(rows.to(self.bias.device))
-        self._replay: tuple[kernels.Mixture, Tensor] | None = None
+        if not (hosted or config.density):
+            raise ValueError(
+                "Expected the density or a model's logits, received neither. Keep one."
+            )
+        super().__init__()
+        self.in_features, self.num_classes, self.ignore_index = (
+            in_features,
+            num_classes,
+            ignore_index,
+        )
+        self.config, self.hosted, self.sync = config, hosted, sync
+        self.summary: fitting.Summary | None = None
+        self.released_state: dict[str, Tensor] | None = None
+        own = config.linear and config.scaling and not hosted
+        self.linear = LinearTerm(in_features, num_classes, own)
+        self.mixture = ClassMixture(in_features, num_classes, components, config)
+        if self.mixture.projection is not None:
+            self.mixture.projection.requires_grad_(not (own or hosted))
+        self.readout = Readout(self.mixture.width, num_classes, ignore_index, config)
+        self.online, self.status, self._fitted = OnlineWeights(), Status(num_classes), False
+        self.targets = Targets(ignore_index)
+        self.register_buffer("format_version", torch.tensor(FORMAT, dtype=torch.float32))
+        self.register_buffer("options", encode(config, ignore_index, hosted))
+        self.register_buffer("witnesses", torch.zeros(2 * WITNESSES, 4, dtype=torch.float32))
+        before_loading(self, prepare_state)
+        self.register_load_state_dict_post_hook(GMMNIGHead._loaded)
 
     @classmethod
     def as_published(
@@ -92,74 +118,42 @@ class GMMNIGHead(GuardedHead):
         """The paper's rule, for comparison: Bayes with uniform class priors, on raw features."""
         return cls(in_features, num_classes, components, ignore_index, config=PUBLISHED)
 
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, num_classes={self.num_classes}, "
-            f"components={self.components}, ignore_index={self.ignore_index}"
-        )
+    @property
+    def fitted(self) -> bool:
+        """Whether any class has statistics. Asks the device only until the answer is yes."""
+        if not (self._fitted or torch.compiler.is_compiling() or self.options.is_meta):
+            self._read_status()
+        return self._fitted
 
-    def forward(self, features: Tensor, host_logits: Tensor | None = None) -> Tensor:
-        """Logits, (N, C) or (B, C, *), whose softmax is the class probability."""
-        self.check_features(features)
-        if self.training or (torch.is_grad_enabled() and features.requires_grad):
-            return self.scores(features, host_logits)[1]
-        return to_logits(self.predict(features, host_logits).probs)
+    @property
+    def device(self) -> torch.device:
+        return self.options.device
 
-    def predict(self, features: Tensor, host_logits: Tensor | None = None) -> Prediction:
-        """Labels and their uncertainty, in either mode, with no gradient."""
-        self.check_features(features)
-        self.require_fitted()
-        with torch.no_grad():
-            density = self.mixture.density(self.projection)
-            host_logits = widen(self, features, host_logits)
-            return Prediction(*kernels.predict(features, density, self.readout(), host_logits))
-
-    def scores(self, features: Tensor, host_logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The class log-densities and the logits, both differentiable."""
-        self.check_features(features)
-        mixture, seen = self._statistics()
-        density = kernels.class_log_density(project(features, self.projection), mixture)
-        host_logits = widen(self, features, host_logits)
+    def forward(
+        self, features: Tensor, host_logits: Tensor | None = None, layout: Layout | None = None
+    ) -> Tensor:
+        """Logits, (N, C) or (B, C, *). In train mode they are the linear term's."""
         if not self.training:
-            self.require_fitted()
-            probs = kernels.read_out(density, self.width, self.readout(), host_logits)[1]
-            return density, to_logits(probs)
-        weight, bias = self.learned()
-        if host_logits is not None:
-            # Prediction leaves a class with no data to the host, so the host must learn it alone:
-            # nothing that we add may lift another class above it.
-            ours = seen | ~seen.any()
-            weight, bias = weight * ours, (bias - bias.where(ours, -math.inf).amax()) * ours
-        shape = -1, *[1] * (density.ndim - 2)
-        weight, bias = weight.view(shape), (bias + _NEVER * ~self.valid).view(shape)
-        density = density.where(~density.isnan(), 0)
-        damped = density if host_logits is None else density.detach().lerp(density, _DAMPING)
-        logits = torch.addcmul(bias, weight, damped - density.detach().amax(1, keepdim=True))
-        return density, logits if host_logits is None else logits + host_logits
-
-    def log_density(self, x: Tensor) -> Tensor:
-        """d, for features that are already projected."""
-        return kernels.class_log_density(x, self._statistics()[0])
-
-    def learned(self) -> tuple[Tensor, Tensor]:
-        """w and b, (C,), as the optimiser left them."""
-        return self.base_weight * (_GAIN * self.log_weight).exp(), _GAIN * self.bias
-
-    def readout(self) -> kernels.Readout:
-        """The step from densities to probabilities: as calibrated, or else as learned."""
-        fitted, seen = self.calibration, self.mixture.seen & self.valid
-        active = fitted.active > 0.5
-        weight, bias = self.learned()
-        typical, spread = fitted.novelty_range(self.width)
-        ceiling = torch.full_like(spread, 0.999 * (self.config.doubt and self.config.density))
-        return kernels.Readout(
-            seen=seen,
-            borrowed=self.valid & ~seen,
-            weight=fitted.weight.where(active, weight),
-            host_weight=fitted.host_weight.where(active, 1.0),
-            bias=fitted.bias.where(active, bias),
-            gate=torch.stack([ceiling, 2 / spread, typical + 4 * spread]),
+            return self._predict(features, host_logits, layout).logits()
+        features = check_features(features, self.in_features)
+        if self.linear.layer is not None and is_learning() and not self.status.trained:
+            self.status.set(trained=1)
+        if (logits := self.logits(features, host_logits)) is not None:
+            return logits
+        density, evidence = (
+            self.mixture.log_density(features).movedim(1, -1),
+            self.readout.evidence,
         )
+        density = density.where(~density.isnan(), 0)
+        bias = evidence.log_frequency.masked_fill(~self.readout.valid, -120)
+        return (evidence.alone * (density - density.detach().amax(-1, True)) + bias).movedim(-1, 1)
+
+    def predict(
+        self, features: Tensor, host_logits: Tensor | None = None, layout: Layout | None = None
+    ) -> Prediction:
+        """Labels and their uncertainty, in either mode, with no gradient."""
+        with torch.no_grad():
+            return self._predict(features, host_logits, layout)
 
     def loss(
         self,
@@ -168,137 +162,204 @@ class GMMNIGHead(GuardedHead):
         *,
         weight: Tensor | None = None,
         groups: Tensor | None = None,
+        host_logits: Tensor | None = None,
     ) -> Tensor:
-        """0.1 × generative + 0.9 × (Lovász + focal). In train mode it also updates.
-
-        Args:
-            weight: Class weights for the discriminative part, (C,).
-            groups: The scan of each point.
-        """
-        labels, groups = self.check_batch(features, labels, groups, wait=False)
-        stratum = strata(features, labels, self.num_classes, self.ignore_index)
-        usable = stratum.view_as(labels)
-        loss = self.objective(*self.scores(features), usable, usable, weight)
-        if self.training:
-            self.absorb(features, stratum, groups)
+        """`objective` of `forward`. In train mode, with gradients on, it also updates."""
+        loss = self.objective(features, self(features, host_logits), labels, weight)
+        if self.training and is_learning():
+            self.update(features, labels, groups, host_logits)
         return loss
 
     def objective(
-        self, density: Tensor, logits: Tensor, coarse: Tensor, fine: Tensor, weight: Tensor | None
+        self,
+        features: Tensor,
+        logits: Tensor,
+        labels: Tensor,
+        weight: Tensor | None = None,
+        layout: Layout | None = None,
     ) -> Tensor:
-        """The loss of densities and logits, each with labels at its resolution; C is ignored."""
-        share, ignore = self.config.generative_weight, self.num_classes
-        generative = generative_loss(density, coarse, self.width, ignore_index=ignore)
-        discriminative = discriminative_loss(
-            logits, fine, gamma=self.config.focal_gamma, ignore_index=ignore, weight=weight
-        )
-        return share * generative + (1 - share) * discriminative
+        """0.1 × generative + 0.9 × (Lovász + focal), with class weights, (C,), on the second.
 
-    def update(self, features: Tensor, labels: Tensor, groups: Tensor | None = None) -> None:
-        """One streaming Sinkhorn-EM and conjugate step. It ends any calibration."""
-        labels, groups = self.check_batch(features, labels, groups, wait=False)
-        self.absorb(
-            features, strata(features, labels, self.num_classes, self.ignore_index), groups
-        )
+        On an image the labels may be larger than the logits, which are then resized.
+        """
+        features = check_features(features, self.in_features)
+        targets = self.targets(features, labels, self.num_classes, layout)
+        return joint_loss(self.mixture, features, plain(logits), *targets, weight)
 
-    def absorb(self, features: Tensor, stratum: Tensor, groups: Tensor | None) -> None:
-        """`update`, from checked labels that are flat and C for the points to pass over."""
-        if not torch.compiler.is_compiling() and in_backward():
+    def update(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        groups: Tensor | None = None,
+        host_logits: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        """One streaming Sinkhorn-EM and conjugate step, which ends any calibration.
+
+        After the first 64 calls, only every eighth takes its batch: features change slowly by then.
+        """
+        features, status = check_features(features, self.in_features).detach(), self.status
+        eager, ranks = not torch.compiler.is_compiling(), Ranks.of(self.sync, self.device)
+        if in_backward():
             return  # a checkpointed loss, replayed
-        with torch.no_grad(), full_precision(features):
-            counts = tally(
-                features, stratum, groups, self.num_classes, self.config.scan_correlation
-            )
-            x, weights = by_class(features.detach(), stratum, counts[0], self.config.update_points)
-            x = x if self.projection is None else x.float() @ self.projection.T
-            shares, home = self.mixture.assign(x.float(), weights), self.mixture.count.device
-            batch = Moments.of(x.to(home), shares.to(home), full=True)
-            totals = counts.to(home).double()
-            if distributed.placement(self.sync)[1] > 1:
-                batch, totals = distributed.pool(batch, totals)
-            self.mixture.absorb(batch, totals)
-            self.calibration.active.mul_((totals[0].sum() == 0).to(features.device))
+        if eager and not (status.calibrated or due(status.updates)):
+            return status.set(updates=status.updates + 1)
+        layout = layout or Layout.of(features)
+        labels = self.targets(features, labels, self.num_classes, layout)[1]
+        scans = (
+            layout.scan_ids(labels.device)
+            if groups is None
+            else layout.ids(groups, labels.device, "groups")
+        )
+        count = layout.num_scans if groups is None else None
+        counts = class_counts(labels, scans, count, self.num_classes, self.config.scan_correlation)
+        if status.calibrated:
+            if eager and not ranks.total(counts)[0].any():
+                return
+            self.readout.reset()
+            status.revise(calibrated=0, updates=0, shortlist=self.num_classes, coords=-1, mask=-1)
+        with torch.no_grad():
+            observed = fitting.Pass(features, self.logits(features, host_logits), layout)
+            learn(self.mixture, self.readout, self.online, observed, labels, counts, ranks)
+        if eager:
+            status.set(updates=status.updates + 1)
 
     def fit(
-        self, features: Tensor | Iterable[Any], labels: Tensor | None = None, groups: Any = None
+        self,
+        features: Tensor | Iterable[Any],
+        labels: Tensor | None = None,
+        groups: Tensor | None = None,
+        *,
+        host_logits: Tensor | None = None,
+        calibration: fitting.Reader | None = None,
+        disturb: Disturb | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> "GMMNIGHead":
         """Fit the statistics afresh and calibrate, in one pass and in constant memory.
 
-        Takes tensors, or an iterable of (features, labels) or (features, labels, groups).
+        Takes tensors, or an iterable of (features, labels) or (features, labels, groups). The
+        last three arguments are those of `Handle.fit`.
         """
-        sample = self.new_sample(host=False).read(features, labels, groups, self.check_batch)
-        points = sample.finish()
-        self.install(fitting.fit(points, sample.tally, self.components, self.config, self.valid))
-        if self.config.scaling and self.config.density:
-            # Training resumes from here, and the head stays near calibrated when it does.
-            weight = self.mixture.average(self.calibration.weight) / self.base_weight
-            with torch.no_grad():
-                self.log_weight.fill_(math.log(weight) / _GAIN)
-                self.bias.copy_(self.calibration.bias / _GAIN)
+        with self._fitting():
+            reader = self.reader(features, labels, groups, host_logits)
+            result = fitting.fit(reader, calibration, self.mixture, self.readout, disturb)
+            self._install(result, class_names)
+            if not self.status.trained:
+                self.linear.start(self.mixture, self.readout.evidence.log_frequency)
         return self
 
     def calibrate(
-        self, features: Tensor | Iterable[Any], labels: Tensor | None = None, groups: Any = None
+        self,
+        features: Tensor | Iterable[Any],
+        labels: Tensor | None = None,
+        groups: Tensor | None = None,
+        *,
+        host_logits: Tensor | None = None,
+        disturb: Disturb | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> "GMMNIGHead":
-        """Refit the calibration alone, on data that the head and its backbone have not seen."""
-        self.require_fitted()
-        sample = self.new_sample(host=False).read(features, labels, groups, self.check_batch)
-        self.install(self.calibrated(sample.finish()))
+        """Refit the readout alone, on data that the head and its backbone never trained on."""
+        self.check()
+        with self._fitting():
+            reader = self.reader(features, labels, groups, host_logits)
+            result = fitting.calibrate(reader, self.mixture, self.readout, disturb, self.witnesses)
+            self._install(result, class_names)
         return self
 
-    def new_sample(self, host: bool) -> Sample:
-        self.report_stray_labels()
-        return Sample(
-            self.in_features,
-            self.num_classes,
-            self.ignore_index,
-            host=host,
-            correlation=self.config.scan_correlation,
-            sync=self.sync,
+    def logits(self, features: Tensor, host_logits: Tensor | None = None) -> Tensor | None:
+        """The linear term, (N, C) or (B, C, *); None if there is none, or it is not yet trained."""
+        if not (self.hosted or self.status.trained):
+            return None
+        return self.linear(features, host_logits, self.mixture, self.readout.valid)
+
+    def reader(
+        self, loader: Any, labels: Any = None, groups: Any = None, host_logits: Any = None
+    ) -> fitting.Reader:
+        """The batches of a loader of features, as `fit` reads them. A reader is returned as it is."""
+        if isinstance(loader, fitting.Reader):
+            return loader
+
+        def forward(features: Tensor) -> fitting.Pass:
+            features = check_features(features, self.in_features)
+            return fitting.Pass(features, host_logits, Layout.of(features))
+
+        sizes = self.num_classes, self.ignore_index
+        return feature_reader(
+            loader, labels, groups, forward, self.logits, *sizes, Ranks.of(self.sync, self.device)
         )
 
-    def calibrated(self, points: Points, learned: fitting.Learned = None) -> fitting.Fit:
-        """The statistics as they are, with a calibration on held-out points."""
-        if not self.added:  # an added class's count says nothing of how common it is
-            points = fitting.as_usual(points, self.mixture)
-        fit = fitting.recalibrate(points, self.mixture, self.projection, self.valid, learned)
-        if self.added:
-            keep_odds(self, fit.calibration, points.labels)
-        return fit
+    def check(self) -> None:
+        """Raise unless the head is fitted."""
+        if not self.fitted:
+            raise NotFittedError(
+                "Expected a fitted head, but it has had 0 labelled points. Call fit(...), train "
+                "it with loss(...) or update(...), or load a checkpoint that has its state: a "
+                "softmax checkpoint has none. Skip validation before the first training step "
+                "(num_sanity_val_steps=0 in Lightning)."
+            )
 
-    @torch.no_grad()
-    def install(self, fit: fitting.Fit) -> None:
-        """Take over a finished fit. Nothing changes before this, so a refusal loses nothing."""
-        self.mixture.load_state_dict(fit.mixture.state_dict())
-        self.calibration.load_state_dict(fit.calibration.state_dict())
-        if self.projection is not None and fit.projection is not None:
-            self.projection.copy_(fit.projection)
-        if distributed.placement(self.sync)[1] > 1:
-            distributed.adopt_first(self)
-        self.require_fitted()
+    def train(self, mode: bool = True) -> "GMMNIGHead":
+        if not (mode or torch.compiler.is_compiling() or self.options.is_meta):
+            self.targets.report(self.num_classes)
+            self._read_status()  # an averaged copy's buffers change without a call
+        return super().train(mode)
 
-    def _statistics(self) -> tuple[kernels.Mixture, Tensor]:
-        """The predictive, and the classes that have data, as this forward pass found them."""
-        density, seen = self.mixture.density(), self.mixture.seen
-        if not self.training:
-            return density, seen
-        if torch.compiler.is_compiling():
-            return density, kernels.snapshot(seen)
-        # Activation checkpointing runs this again during backward, after the update.
-        if self._replay is None or not in_backward():
-            center, matrix, *parts = (t.clone() for t in (*density[:2], *density.components))
-            components = kernels.Components(*parts)
-            self._replay = kernels.Mixture(center, matrix, components, self.num_classes), seen
-        return self._replay
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, num_classes={self.num_classes}, "
+            f"components={self.mixture.components}, ignore_index={self.ignore_index}"
+        )
 
+    def _predict(
+        self, features: Tensor, host_logits: Tensor | None, layout: Layout | None
+    ) -> Prediction:
+        features = check_features(features, self.in_features)
+        self.check()
+        layout = layout or Layout.of(features)
+        for name in "coords", "mask":
+            if getattr(self.status, name) == (getattr(layout, name) is None):
+                was, now = ("with", "none") if getattr(self.status, name) else ("without", "some")
+                raise ValueError(
+                    f"Expected input {was} {name}, as in the head's calibration, received {now}. "
+                    f"Pass the same {name}= to wrap as then, or calibrate again."
+                )
+        logits = self.logits(features, host_logits)
+        out = self.readout(self.mixture, features, logits, layout)
+        if not (self.config.keep_labels and host_logits is not None):
+            return out
+        own = plain(host_logits).argmax(1)
+        labels = own.where(
+            (out.labels < host_logits.shape[1]) & (out.novelty < torch.inf), out.labels
+        )
+        return out._replace(labels=labels, confidence=out.probs.gather(1, labels[:, None])[:, 0])
 
-def in_backward() -> bool:
-    """Whether activation checkpointing is replaying a forward pass."""
-    return torch._C._current_graph_task_id() != -1
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        self.targets.report(self.num_classes)
+        devices = [self.device] if self.options.is_cuda else []
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
+            yield
 
+    def _install(self, fit: fitting.Fit, class_names: Sequence[str] | None) -> None:
+        """Nothing changes before this, and an earlier state dict keeps its own tensors."""
+        mixture, readout = (part.to(self.device) for part in fit[:2])
+        Ranks.of(self.sync, self.device).adopt_first(nn.ModuleList([mixture, readout]))
+        if self.mixture.projection is not None:  # an optimiser may hold it
+            mixture.projection = self.mixture.projection.copy_(mixture.projection)
+        self.mixture, self.readout = mixture.train(self.training), readout
+        self.witnesses, (coords, mask) = fit.witnesses.to(self.device), fit.traits
+        self.status.revise(calibrated=1, shortlist=readout.shortlist, coords=coords, mask=mask)
+        self.summary, fit.summary.class_names = fit.summary, class_names
+        self._read_status()
 
-def to_logits(probs: Tensor) -> Tensor:
-    """log p, kept finite."""
-    if not probs.requires_grad:
-        return probs.log().clamp_min_(_NEVER)
-    return probs.clamp_min(1e-37).log().masked_fill_(probs == 0, _NEVER)
+    def _read_status(self) -> None:
+        self.status.read()
+        self.readout.shortlist, self._fitted = (
+            self.status.shortlist,
+            bool(self.mixture.present.any()),
+        )
+
+    def _loaded(self, _: Any) -> None:
+        self.status.revision += 1
+        if not self.options.is_meta:
+            self._read_status()

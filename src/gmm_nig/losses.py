@@ -3,14 +3,15 @@
 Each takes scores (N, C) with labels (N,), or (B, C, *) with (B, *), and returns a scalar in at
 least float32. Ignored points count for nothing, whatever their scores hold; with no labelled
 point the loss is a 0 that can be backpropagated. A label out of range is an error on the CPU,
-and is ignored on other devices and in compiled code, where looking would stall.
+and is ignored on other devices and in compiled code, where a check would stall.
 """
 
 import torch
 from torch import Tensor
 
-from .labels import check_labels, check_shapes, labelled, widen_labels
-from .lovasz import slopes_on_device, slopes_on_host
+from .kernels.lovasz import slopes_by_radix, slopes_by_sorting
+from .support.checks import as_ids, can_read, check_labels, check_shapes, labelled
+from .support.precision import at_least_float32
 
 __all__ = ["discriminative_loss", "focal_loss", "generative_loss", "lovasz_softmax"]
 
@@ -26,7 +27,7 @@ def lovasz_softmax(
     """
     labels, valid = _targets(probs, labels, ignore_index)
     probs = _by_class(probs, valid)
-    if _on_host(probs) and probs.numel():
+    if can_read(probs) and probs.numel():
         low, high = (float(bound) for bound in probs.detach().aminmax())
         if low < 0 or high > 1.01:
             raise ValueError(
@@ -78,15 +79,17 @@ def generative_loss(
     if features < 1:
         raise ValueError(f"Expected features to be the width D ≥ 1, received {features}.")
     flat, valid = _targets(class_log_density, labels, ignore_index)
-    own = _widen(class_log_density.gather(1, flat.view(labels.shape).unsqueeze(1)).flatten())
+    own = at_least_float32(
+        class_log_density.gather(1, flat.view(labels.shape).unsqueeze(1)).flatten()
+    )
     return _mean(-own, valid.to(own.dtype)) / features
 
 
 def _lovasz(probs: Tensor, labels: Tensor, valid: Tensor, weight: Tensor) -> Tensor:
     mass = valid.to(probs.dtype)
     residual = probs.scatter_add(0, labels.unsqueeze(0), -mass.unsqueeze(0))
-    fast = _on_host(probs) and probs.dtype == torch.float32
-    slopes = (slopes_on_host if fast else slopes_on_device)(residual.detach(), labels, valid)
+    fast = can_read(probs) and probs.dtype == torch.float32
+    slopes = (slopes_by_radix if fast else slopes_by_sorting)(residual.detach(), labels, valid)
     present = torch.zeros_like(weight).scatter_add(0, labels, mass) > 0
     return _mean((slopes * residual).sum(1), weight * present)
 
@@ -98,8 +101,8 @@ def _focal(
         raise ValueError(f"Expected gamma ≥ 0, received {gamma}. Use 0 for the cross-entropy.")
     own = log_probs.gather(0, labels.unsqueeze(0)).squeeze(0)
     # The floor keeps the gradient finite at p = 1 when γ < 1.
-    doubt = (-own.expm1()).clamp_min(1e-12)
-    return _mean(-own * doubt**gamma, weight[labels] * valid)
+    missed = (-own.expm1()).clamp_min(1e-12)
+    return _mean(-own * missed**gamma, weight[labels] * valid)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
@@ -109,9 +112,9 @@ def _mean(values: Tensor, weights: Tensor) -> Tensor:
 
 def _targets(scores: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Flat labels that are safe to index with, and the mask of those that count."""
-    labels = widen_labels(labels)
+    labels = as_ids(labels)
     check_shapes(scores, labels)
-    if _on_host(labels):
+    if can_read(labels):
         check_labels(labels, scores.shape[1], ignore_index)
     valid = labelled(labels, scores.shape[1], ignore_index)
     return (labels * valid).flatten(), valid.flatten()
@@ -119,7 +122,7 @@ def _targets(scores: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor,
 
 def _by_class(scores: Tensor, valid: Tensor) -> Tensor:
     """Scores as (C, N), in which a softmax vectorises, with zeros for the ignored points."""
-    return torch.where(valid, _widen(scores).movedim(1, 0).flatten(1).contiguous(), 0)
+    return torch.where(valid, at_least_float32(scores).movedim(1, 0).flatten(1).contiguous(), 0)
 
 
 def _class_weights(weight: Tensor | None, scores: Tensor) -> Tensor:
@@ -131,17 +134,9 @@ def _class_weights(weight: Tensor | None, scores: Tensor) -> Tensor:
             f"Expected one weight for each of {len(scores)} classes, "
             f"received shape {tuple(weight.shape)}."
         )
-    if _on_host(weight) and not (weight.isfinite() & (weight >= 0)).all():
+    if can_read(weight) and not (weight.isfinite() & (weight >= 0)).all():
         raise ValueError(
             f"Expected finite class weights ≥ 0, received {weight.tolist()}. "
             "For inverse frequencies, add a small constant to each frequency first."
         )
-    return weight.to(scores)
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _on_host(x: Tensor) -> bool:
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return weight.to(scores, non_blocking=weight.is_cpu)

@@ -7,6 +7,8 @@ from threading import Thread
 
 import torch
 
+from ..support.internals import LIBRARY
+
 __all__ = ["on_each_thread"]
 
 _PROCESS = os.getpid()
@@ -43,4 +45,4 @@ def on_each_thread(work: Callable[[], None]) -> None:
 
 
 # Looked up through torch's own library, so that it is the runtime that torch itself uses.
-_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_parallel = getattr(ctypes.CDLL(LIBRARY), "GOMP_parallel", None)

@@ -14,7 +14,7 @@ from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.files import save
 from gmm_nig.lidar.methods import build
 from gmm_nig.lidar.projection import project
-from gmm_nig.uncertainty import Prediction, entropy
+from gmm_nig.prediction import Prediction, entropy
 
 __all__ = ["CHECKPOINT", "Segmenter"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gmm_nig.calibration import fit_temperature
+from gmm_nig.fitting import fit_temperature
 from gmm_nig.lidar.backbones import BACKBONES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.samples import IGNORE

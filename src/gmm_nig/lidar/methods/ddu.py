@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
+from gmm_nig.bayes.moments import Moments
 from gmm_nig.lidar.backbones.layers import FEATURES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Batches, Method, some_pixels
-from gmm_nig.moments import Moments
 
 __all__ = ["DDU"]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gmm_nig.attach import replace_classifier, wrap
 from gmm_nig.config import HeadConfig
-from gmm_nig.hosts import replace_classifier, wrap
 from gmm_nig.lidar.config import Config, check_choice
 from gmm_nig.lidar.methods.base import Batches, Method
 from gmm_nig.lidar.samples import IGNORE

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from gmm_nig.bayes.moments import Moments
+from gmm_nig.bayes.niw import NIWPosterior
 from gmm_nig.config import PUBLISHED
 from gmm_nig.head import GMMNIGHead
 from gmm_nig.lidar.backbones.layers import FEATURES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Method
 from gmm_nig.lidar.samples import IGNORE
-from gmm_nig.moments import Moments
-from gmm_nig.niw import NIWPosterior
-from gmm_nig.precision import full_precision
+from gmm_nig.support.precision import full_precision
 
 __all__ = ["NIWHead", "Published"]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Method
-from gmm_nig.uncertainty import entropy
+from gmm_nig.prediction import entropy
 
 __all__ = ["MEMBERS", "Ensemble", "MCDropout"]
 

@@ -1,0 +1,165 @@
+"""Finding a model's final classifier from the model's structure."""
+
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..support.internals import compiled_original
+
+__all__ = ["PARALLEL", "Layer", "find_classifier", "find_module", "widths", "wrappers"]
+
+Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+PARALLEL = (nn.DataParallel, DistributedDataParallel)
+
+_ROLE = re.compile(r"class|cls|head|seg|sem|logit|pred|final|last|(^|_)out(c|put)?(_conv)?$")
+_NO_CLASSIFIER = (
+    "If the model has no such classifier, say where the features are: pass features=, "
+    "in_features= and num_classes=."
+)
+
+
+class _Site(NamedTuple):
+    """A weighted layer of any kind, and the clues to whether it gives the model's output."""
+
+    path: str
+    module: nn.Module
+    inputs: int
+    outputs: int
+    depth: int  # indices of containers are not counted
+    named: bool  # its own name says so
+    loose: bool  # no layer or norm that is declared later takes its width
+
+
+def wrappers(model: nn.Module) -> list[nn.Module]:
+    """The model's parallel and compiled wrappers, from the outside in, and then the model."""
+    if isinstance(model, PARALLEL):
+        return [model, *wrappers(model.module)]
+    compiled = compiled_original(model)
+    return [model] if compiled is None else [model, *wrappers(compiled)]
+
+
+def widths(layer: Layer) -> tuple[int, int]:
+    """Input and output channels."""
+    if isinstance(layer, nn.Linear):
+        return layer.in_features, layer.out_features
+    return layer.in_channels, layer.out_channels
+
+
+def find_module(model: nn.Module, name: str | nn.Module) -> nn.Module:
+    """A submodule, given itself or by its dotted name, with or without the wrappers' prefixes."""
+    for wrapper in reversed(wrappers(model)):
+        for path, module in wrapper.named_modules(remove_duplicate=False):
+            if module is name or path == name:
+                return module
+    raise ValueError(
+        f"Expected a submodule of the model, received {name!r}. "
+        f"The likeliest classifiers are {_listing(_search(wrappers(model)[-1])[0])}."
+    )
+
+
+def find_classifier(model: nn.Module, name: str | nn.Module | None) -> Layer:
+    """The named classifier, or the model's only candidate. A named block is searched."""
+    scope = wrappers(model)[-1] if name is None else find_module(model, name)
+    prefix = f"{name}." if name and isinstance(name, str) else ""
+    candidates, sure = _search(scope)
+    if not candidates:
+        raise ValueError(
+            f"Expected a final Linear or convolution, received a {type(scope).__name__} with "
+            f"none. {_NO_CLASSIFIER}"
+        )
+    if not sure:
+        raise ValueError(
+            f"Expected one clear final classifier, found {_listing(candidates, prefix)}. Pass the "
+            f"name of the one that gives the model's output as the second argument. "
+            f"{_NO_CLASSIFIER}"
+        )
+    layer = candidates[0].module
+    if candidates[0].outputs < 2:
+        raise ValueError(
+            f"Expected a classifier with at least 2 outputs, found {_listing(candidates, prefix)}. "
+            f"A binary task needs two channels. {_NO_CLASSIFIER}"
+        )
+    if not isinstance(layer, Layer):
+        raise ValueError(
+            f"Expected a Linear or a plain convolution, found the {type(layer).__name__} "
+            f"{_listing(candidates, prefix)}, which has no one feature vector for each output. "
+            f"{_NO_CLASSIFIER} The model's own logits will do: features=lambda out: out."
+        )
+    return layer
+
+
+def _search(model: nn.Module) -> tuple[list[_Site], bool]:
+    """The layers that may give the output, and whether one of them clearly does.
+
+    Layers that cannot take a head (transposed, sparse, one output) compete too. Otherwise a model
+    that ends in one would get the head on its runner-up.
+    """
+    sites = _sites(model)
+    followed = set()
+    for block in model.modules():
+        if isinstance(block, nn.Sequential):
+            weighted = [child for child in block if any(p.ndim > 1 for p in child.parameters())]
+            followed |= {inner for child, _ in pairwise(weighted) for inner in child.modules()}
+    ends = [site for site in sites if site.module not in followed]
+    named = [site for site in ends if site.named and site.loose]
+    # The last layer of each of the model's parts, unless a classifier declared earlier reads it.
+    tails = {site.path.split(".")[0]: site for site in sites}.values()
+    read = {site.inputs for site in named}
+    likely = named + [s for s in tails if s in ends and s.loose and s.outputs not in read]
+    if not likely:
+        return [site for site in ends if site.named] or ends[-1:], False
+
+    # Other heads lie as near the top, or give the same classes.
+    depth, classes = max(site.depth for site in likely), {site.outputs for site in likely}
+    found = [
+        site
+        for site in ends
+        if site in likely
+        or (site.depth <= depth and (site.named or site.loose))
+        or (site.loose and site.outputs in classes)
+    ]
+    # A bare backbone has a last layer too: deep inside, and of a width that recurs.
+    first, inner = found[0], {site.inputs for site in sites[1:]}
+    return found, len(found) == 1 and (first.named or depth <= 1 or first.outputs not in inner)
+
+
+def _sites(model: nn.Module) -> list[_Site]:
+    """The model's weighted layers, in the order of their declaration."""
+    sites: list[_Site] = []
+    taken: set[int] = set()
+    for path, module in reversed(list(model.named_modules())):
+        own = vars(module)
+        inputs = own.get("in_features", own.get("in_channels"))
+        outputs = own.get("out_features", own.get("out_channels"))
+        # Blocks have such attributes too, but no weights of their own.
+        weighted = isinstance(module, Layer) or any(p.ndim > 1 for p in module.parameters(False))
+        if weighted and inputs is not None and outputs is not None:
+            names = [name.lower() for name in path.split(".") if not name.isdigit()] or [""]
+            named = bool(_ROLE.search(names[-1]))
+            # A wide expansion is split up before it is read, as by attention or a pixel shuffle.
+            split = bool(sites) and not named and outputs > max(inputs, 255)
+            # Twin branches are concatenated before they are read.
+            joined = not named and 2 * outputs in taken and _has_twin(model, path, module)
+            loose = outputs not in taken and not (split or joined)
+            sites.append(_Site(path, module, inputs, outputs, len(names), named, loose))
+            taken.add(inputs)
+        elif next(module.children(), None) is None:
+            norm = own.get("num_features", own.get("num_channels"))
+            taken.update(own.get("normalized_shape", [norm]))
+    return sites[::-1]
+
+
+def _has_twin(model: nn.Module, path: str, layer: nn.Module) -> bool:
+    siblings = model.get_submodule(path.rpartition(".")[0]).children()
+    others = [
+        widths(other) for other in siblings if other is not layer and isinstance(other, Layer)
+    ]
+    return isinstance(layer, Layer) and widths(layer) in others
+
+
+def _listing(sites: list[_Site], prefix: str = "") -> str:
+    shown = [f"{(prefix + s.path).strip('.')!r} ({s.inputs} → {s.outputs})" for s in sites]
+    return ", ".join(shown if len(shown) <= 12 else [*shown[:6], "…", *shown[-6:]]) or "none"

@@ -1,0 +1,284 @@
+"""The object that `wrap` and `replace_classifier` return."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..fitting import Pass, Reader, Summary
+from ..fitting.reader import Change, Groups
+from ..fitting.rehearsal import Disturb
+from ..head import GMMNIGHead
+from ..prediction import ClassesLast, Prediction
+from ..state.formats import format_of
+from ..support.checks import describe
+from ..support.collectives import Ranks
+from ..support.trees import map_tensors
+from .export import WithUncertainty
+from .tap import Tap
+from .weights import WeightWatch
+
+__all__ = ["Handle", "Step"]
+
+Step = Callable[[nn.Module, Any], Tensor | None]
+
+
+class Handle:
+    """Fits, trains and queries the head that is attached to a model.
+
+    Attributes:
+        model: The user's model, outside any parallel wrapper.
+        tools: The latest guarantees and meter that were fitted for it, by their classes' names.
+    """
+
+    def __init__(self, model: nn.Module, tap: Tap, hooks: Sequence[RemovableHandle] = ()) -> None:
+        self.model, self.tap, self._hooks = model, tap, list(hooks)
+        self.tools: dict[str, Any] = {}
+
+    @property
+    def head(self) -> GMMNIGHead:
+        return self.tap.head
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        calibration: Iterable[Any] | None = None,
+        step: Step | None = None,
+        max_batches: int | None = None,
+        *,
+        groups: Groups | None = None,
+        disturb: Disturb | None = None,
+        class_names: Sequence[str] | None = None,
+        progress: bool = True,
+    ) -> Summary:
+        """Fit and calibrate the head in one pass, and rehearse 32 disturbed scans.
+
+        The model, the data and the global random state stay as they are.
+
+        Args:
+            loader: (inputs, labels) batches, or bare inputs, best from several places that the
+                model never trained on.
+            calibration: Such scans, if `loader` is the training set.
+            step: For other batches: `step(model, batch)` calls the model, and returns the labels
+                or None.
+            max_batches: The most batches to read from each loader.
+            groups: `groups(batch)` names the place of the batch, of each scan or of each point.
+                By default places are told from the features.
+            disturb: `disturb(batch)` returns a copy of a batch under a shift that you expect. It
+                takes half of the rehearsal.
+            class_names: For the summary.
+            progress: Show a progress bar.
+
+        Returns:
+            A printable verdict, and the comparison behind it.
+        """
+        readers = [
+            None
+            if data is None
+            else self.reader(data, step, groups, max_batches, title * progress)
+            for data, title in ((loader, "fit"), (calibration, "calibrate"))
+        ]
+        self.head.fit(readers[0], calibration=readers[1], disturb=disturb, class_names=class_names)
+        return self._fitted()
+
+    def calibrate(
+        self,
+        loader: Iterable[Any],
+        step: Step | None = None,
+        max_batches: int | None = None,
+        *,
+        groups: Groups | None = None,
+        disturb: Disturb | None = None,
+        class_names: Sequence[str] | None = None,
+        progress: bool = True,
+    ) -> Summary:
+        """Refit the readout alone, on scans that neither model nor head trained on. See `fit`."""
+        if not self.tap.in_model:
+            self.check()
+        reader = self.reader(loader, step, groups, max_batches, "calibrate" * progress)
+        self.head.calibrate(reader, disturb=disturb, class_names=class_names)
+        return self._fitted()
+
+    def predict(self, *args: Any, **kwargs: Any) -> Prediction:
+        """Call the model, in eval mode and without gradients, and return its uncertainty."""
+        return self._predict(self.observe(*args, **kwargs))
+
+    def last(self) -> Prediction:
+        """The prediction for this thread's latest forward pass of the model."""
+        return self._predict(self.observe())
+
+    def loss(
+        self, labels: Tensor, *, weight: Tensor | None = None, groups: Tensor | None = None
+    ) -> Tensor:
+        """The head's objective for the latest forward pass. A training pass also updates the head.
+
+        Args:
+            labels: One for each point. On an image they may be larger than the classifier's grid.
+            weight: Class weights, (C,).
+            groups: The scan of each point.
+        """
+        self._require_in_model("loss")
+        record, (features, logits, layout), scores = self.tap.latest()
+        scores = self.head(features, logits, layout) if scores is None else scores
+        if record.training and torch.is_grad_enabled() and not scores.requires_grad:
+            raise RuntimeError(
+                "Expected a forward pass with gradients, received one without. Leave no_grad, or "
+                "pass use_reentrant=False to the checkpoint that covers the classifier."
+            )
+        loss = self.head.objective(features, scores, labels, weight, layout)
+        if record.learning:
+            self.tap.update(labels, groups)
+        return loss
+
+    def update(self, labels: Tensor, groups: Tensor | None = None) -> None:
+        """Add the latest training pass to the statistics, once; before or after `backward`."""
+        self._require_in_model("update")
+        self.tap.update(labels, groups)
+
+    def as_module(self) -> WithUncertainty:
+        """The model and its uncertainty as one module in eval mode, for export."""
+        self.check()
+        return WithUncertainty(self.model, self.tap).eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything fitted. After `replace_classifier` the model's state has it too."""
+        state = {key: value.clone() for key, value in self.head.state_dict().items()}
+        probe = self.tap.watch.probe
+        return state if probe is None else state | {"model_probe": probe.clone()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if format_of(state) is None:
+            raise ValueError(
+                f"Expected what uq.state_dict() returned, received keys {list(state)[:3]}…. "
+                "Load a model's state with model.load_state_dict."
+            )
+        state = dict(state)
+        probe = state.pop("model_probe", None)
+        self.head.load_state_dict(state)
+        self.tap.watch = self._watch(probe)
+
+    def remove(self) -> None:
+        """Stop watching the model. A head that replaced its classifier goes on classifying."""
+        self.tap.recording, self.tap.thread.record = False, None
+        for hook in self._hooks:
+            hook.remove()
+
+    def check(self) -> None:
+        """Raise unless the head is fitted, and for the model's weights as they are now."""
+        self.head.check()
+        watch = self.tap.watch
+        # Training moves a head that is in the model along with it, and ends its calibration.
+        if self.tap.in_model and watch.revision != self.head.status.revision:
+            self.tap.watch = WeightWatch()
+        else:
+            watch.check(self.model, self.head)
+
+    def observe(self, *args: Any, **kwargs: Any) -> Pass:
+        """The arguments of `head.predict` for a call of the model; with none, for its latest."""
+        self.check()
+        if args or kwargs:
+            with self._observing():
+                self.model(*args, **kwargs)
+        record, observed, _ = self.tap.latest()
+        if record.noisy:
+            raise RuntimeError(
+                "Expected a forward pass in eval mode, received one with dropout or batch norm in "
+                "train mode. Call model.eval() first, or uq.predict(...), which does."
+            )
+        return self._beside(observed)
+
+    def reader(
+        self,
+        loader: Iterable[Any],
+        step: Step | None = None,
+        groups: Groups | None = None,
+        max_batches: int | None = None,
+        title: str | None = None,
+    ) -> Reader:
+        """The batches of a loader, run through the model as `fit` runs them."""
+
+        def run(batch: Any, change: Change | None) -> tuple[Pass, Any, None]:
+            with self._observing(change):
+                labels = (step or self._step)(self.model, batch)
+            return self._beside(self.tap.latest()[1]), labels, None
+
+        head = self.head
+        device = next(self.model.parameters(), head.options).device
+        parts = head.logits, head.num_classes, head.ignore_index, Ranks.of(head.sync, device)
+        return Reader(
+            loader, run, *parts, groups, True, max_batches=max_batches, title=title or None
+        )
+
+    def _predict(self, observed: Pass) -> Prediction:
+        out, record = self.head.predict(*observed), self.tap.thread.record
+        if record is not None and record.classes_last:
+            return ClassesLast._make(out._replace(probs=out.probs.movedim(1, -1)))
+        return out
+
+    def _fitted(self) -> Summary:
+        self.tap.watch = self._watch(None)
+        self.check()
+        assert self.head.summary is not None
+        return self.head.summary
+
+    def _watch(self, probe: Tensor | None) -> WeightWatch:
+        held = self.head.status.revision if self.head.status.calibrated else None
+        return WeightWatch(probe if probe is None else probe.cpu(), held)
+
+    def _step(self, model: nn.Module, batch: Any) -> Tensor | None:
+        """For (inputs, labels), for bare inputs, and for a mapping that holds its own labels."""
+        inputs, labels = batch, None
+        if isinstance(batch, tuple | list):
+            if len(batch) not in (1, 2):
+                raise ValueError(
+                    f"Expected each batch as (inputs, labels), received {describe(batch)}. Pass "
+                    "step=, a function of (model, batch) that calls the model and returns the labels."
+                )
+            inputs, labels = (*batch, None)[:2]
+        if (parameter := next(model.parameters(), None)) is not None:
+            inputs = map_tensors(lambda tensor: tensor.to(parameter.device), inputs)
+        if labels is None and isinstance(inputs, Mapping):
+            key = self.tap.keys.labels
+            labels = inputs.get(key if isinstance(key, str) else "segment")
+        model(inputs)
+        return labels
+
+    def _require_in_model(self, call: str) -> None:
+        if not self.tap.in_model:
+            raise RuntimeError(
+                f"Expected a handle from replace_classifier for {call}(), received one from wrap, "
+                "which leaves the model as it is. Use fit(loader)."
+            )
+
+    def _beside(self, observed: Pass) -> Pass:
+        """A wrapping head is no part of the model, so `model.to(device)` does not move it."""
+        if self.head.device != observed.features.device:
+            with self.tap.lock, torch.inference_mode(False):
+                self.head.to(observed.features.device)
+        return observed
+
+    @contextmanager
+    def _observing(self, change: Change | None = None) -> Iterator[None]:
+        """Eval mode, from when the first thread comes until the last one leaves."""
+        tap, thread = self.tap, self.tap.thread
+        with tap.lock:
+            if not tap.users and any(module.training for module in self.model.modules()):
+                tap.modes = [(module, module.training) for module in self.model.modules()]
+                self.model.eval()
+            tap.users += 1
+        try:
+            thread.observing, thread.change, thread.record, thread.runs = True, change, None, 0
+            with torch.no_grad():
+                yield
+        finally:
+            thread.observing, thread.change = False, None
+            with tap.lock:
+                tap.users -= 1
+                if tap.modes and not tap.users:
+                    self.model.train(tap.modes[0][1])
+                    for module, mode in tap.modes:
+                        module.training = mode
+                    tap.modes = []

@@ -1,0 +1,1 @@
+"""Conjugate posteriors, their Student-t, and the mixtures that Sinkhorn-EM fits."""

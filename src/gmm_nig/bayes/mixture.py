@@ -1,0 +1,248 @@
+"""Each class's mixture: its statistics, their posterior, and the Student-t that it predicts."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .. import kernels
+from ..config import HeadConfig
+from ..support.collectives import Ranks
+from ..support.internals import FixedPrecision, in_backward
+from ..support.precision import TINY, at_least_float32, full_precision
+from .moments import Moments
+from .nig import NIGPosterior
+from .sinkhorn import SinkhornEM
+from .whitening import whitening_matrix
+
+__all__ = ["ClassMixture", "join"]
+
+_MEAN_PRIOR = 0.02  # κ₀ of a component's mean about its class's
+_FULL_UPDATE = 16  # fewer points of a class than this make it forget less
+
+
+class ClassMixture(FixedPrecision):
+    """C mixtures of K components in D dimensions.
+
+    The statistics keep each component's full scatter in the features' own coordinates, because
+    diagonals could not follow a whitening that moves. All else is derived from them.
+
+    Attributes:
+        count, mean, scatter: The statistics in float64: (M,), (M, D), (M, D, D).
+        points, evidence: Each class's points so far, raw and discounted, (C,).
+        projection: P, (D, F), where the F features are more than `max_features`. All else is of P·x.
+        center, matrix: The whitening z = matrix·(P·x − center).
+        posterior: The NIG posterior of the components, in whitened coordinates.
+    """
+
+    count: Tensor
+    mean: Tensor
+    scatter: Tensor
+    points: Tensor
+    evidence: Tensor
+    center: Tensor
+    matrix: Tensor
+    loc: Tensor
+    inverse_scale: Tensor
+    exponent: Tensor
+    offset: Tensor
+    known: Tensor
+    wide_center: Tensor
+    wide_matrix: Tensor
+
+    def __init__(self, features: int, num_classes: int, components: int, config: HeadConfig):
+        super().__init__()
+        self.num_classes, self.components, self.config = num_classes, components, config
+        self.em = SinkhornEM(iterations=3)
+        self.width = min(features, config.max_features)
+        c, m, d = num_classes, num_classes * components, self.width
+        exact = {
+            "count": [m],
+            "mean": [m, d],
+            "scatter": [m, d, d],
+            "points": [c],
+            "evidence": [c],
+        }
+        single = {"center": [d], "matrix": [d, d], "loc": [m, d], "inverse_scale": [m, d]}
+        single |= {"exponent": [m], "offset": [m], "known": [c]}
+        self.projection = None
+        if d < features:
+            rows = torch.empty(d, features, dtype=torch.float32, device="cpu")
+            nn.init.orthogonal_(rows, generator=torch.Generator().manual_seed(0))
+            self.projection = nn.Parameter(rows.to(torch.get_default_device()), False)
+            single |= {"wide_center": [features], "wide_matrix": [d, features]}
+        for shapes, dtype in (exact, torch.float64), (single, torch.float32):
+            for name, shape in shapes.items():
+                self.register_buffer(name, torch.zeros(shape, dtype=dtype))
+        alpha = config.prior_strength / 2
+        self.posterior = NIGPosterior(m, d, alpha=alpha, saturation=config.saturation)
+        self._replay: kernels.Mixture | None = None
+        self.rewhiten()
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.count, self.mean, self.scatter)
+
+    @property
+    def present(self) -> Tensor:
+        """The classes that have statistics, (C,)."""
+        return self.known > 0
+
+    def average(self, values: Tensor) -> float:
+        """The mean of one value a class, (C,), over the points so far."""
+        return float(self.points @ values.to(self.points.device).double() / self.points.sum())
+
+    def density(self) -> kernels.Mixture:
+        """The predictive, as the kernels take it. A projection has joined the whitening."""
+        components = kernels.Components(self.loc, self.inverse_scale, self.exponent, self.offset)
+        if self.projection is None:
+            return kernels.Mixture(self.center, self.matrix, components, self.num_classes)
+        return kernels.Mixture(self.wide_center, self.wide_matrix, components, self.num_classes)
+
+    def whiten(self, x: Tensor) -> Tensor:
+        """z: (*, F) to (*, D)."""
+        x, (center, matrix, *_) = at_least_float32(x), self.density()
+        with full_precision(x):
+            return (x - center) @ matrix.T.to(x)
+
+    def project(self, x: Tensor) -> Tensor:
+        """P·x: (*, F) to (*, D). In float64, since TF32 would round features that have an offset."""
+        if self.projection is None:
+            return x.float()
+        home = self.count.device
+        return (x.to(home).double() @ self.projection.to(home).double().T).float().to(x.device)
+
+    def log_density(self, features: Tensor) -> Tensor:
+        """d, (N, C) or (B, C, *), differentiable in the features and in a projection that learns."""
+        density = self.density()
+        if self.projection is not None and self.projection.requires_grad:
+            features = self.project(features.movedim(1, -1)).movedim(-1, 1)
+            density = density._replace(center=self.center, matrix=self.matrix)
+        if self.training and not torch.compiler.is_compiling():
+            # Activation checkpointing runs this again during backward, after the update.
+            if self._replay is None or not in_backward():
+                center, matrix, *parts = (t.clone() for t in (*density[:2], *density.components))
+                self._replay = kernels.Mixture(
+                    center, matrix, kernels.Components(*parts), density[3]
+                )
+            density = self._replay
+        return kernels.class_log_density(features, density)
+
+    def score(self, x: Tensor, weights: Tensor, classes: slice = slice(None)) -> Tensor:
+        """Projected points, (C, P, D), of weights (C, P), under their class's components: (C, P, K).
+
+        A class with no statistics is cut into K slices across its widest direction.
+        """
+        z = (x - self.center) @ self.matrix.T
+        loc, scale, exponent, offset = (
+            part.unflatten(0, (self.num_classes, -1))[classes].transpose(0, 1).unsqueeze(2)
+            for part in self.density().components
+        )
+        t = (z - loc).mul_(scale)
+        scores = (offset - exponent * t.mul_(t).add_(1).log_().sum(-1)).movedim(0, -1)
+        start = _slices(z, weights, self.components)
+        return torch.where(self.present[classes, None, None], scores, start)
+
+    def step(self, x: Tensor, weights: Tensor, counts: Tensor, ranks: Ranks) -> None:
+        """One streaming EM step. A class forgets only as far as it is in the batch.
+
+        Args:
+            x, weights: Some points of each class, (C, P, F), and how many each stands for, (C, P).
+            counts: The batch's points and evidence of each class, (2, C).
+        """
+        home, x = self.count.device, self.project(x)
+        batch = self.em(x.to(home), self.score(x, weights), weights, full=True).pool(ranks)
+        points, evidence = ranks.total(counts.to(home).double())[0]
+        keep = self.config.momentum ** (points / _FULL_UPDATE).clamp_max(1)
+        self.moments.scale_(keep.repeat_interleave(self.components)).merge_(batch)
+        self.points += points
+        self.evidence += evidence
+        self.rewhiten()
+
+    def restart(self, moments: Moments, counts: Tensor) -> None:
+        """Replace the statistics, and the points and evidence, (2, C)."""
+        self.moments.copy_(moments)
+        self.points.copy_(counts[0])
+        self.evidence.copy_(counts[1])
+        self.rewhiten()
+
+    def rewhiten(self) -> None:
+        """Derive the whitening and the variance prior from the statistics, then the posterior."""
+        k = self.components
+        share, class_mean = self.classes()
+        # The square root keeps the largest class from deciding the metric alone.
+        weight = self.points.sqrt().repeat_interleave(k) * share
+        weight = weight / weight.sum().clamp_min(TINY)
+        center = weight @ self.mean
+        apart = (self.mean - class_mean) * weight.sqrt().unsqueeze(1)
+        inside = (weight / self.count.clamp_min(TINY)) @ self.scatter.flatten(1)
+        within = inside.view(self.matrix.shape) + apart.T @ apart
+        between = weight @ (class_mean - center).square()
+        matrix = whitening_matrix(within, between, self.count.sum(), self.config.whiten)
+        # Whitened, a class has unit variance; the spread of its components' means takes a part.
+        pooled = (1 - (apart @ matrix.T).square().sum(0)).clamp_min(1e-3)
+        posterior = self.posterior
+        posterior.prior_beta.copy_(
+            posterior.prior_alpha.unsqueeze(1) * self.config.prior_scale * pooled
+        )
+        self.center.copy_(center)
+        self.matrix.copy_(matrix)
+        if self.projection is not None:
+            wide = join(self.projection.detach().to(center.device), center, matrix)
+            self.wide_center.copy_(wide[0])
+            self.wide_matrix.copy_(wide[1])
+        self.infer()
+
+    def infer(self) -> None:
+        """Derive the posterior and its Student-t, with the whitening and prior as they are."""
+        k, posterior = self.components, self.posterior
+        center, matrix = (t.to(self.mean.device).double() for t in (self.center, self.matrix))
+        share, class_mean = self.classes()
+        present = (self.points > 0).repeat_interleave(k)
+        # Classes with no data sit just off the centre, so that even the first step has gradients.
+        wave = torch.arange(self.mean.numel(), device=present.device).view_as(self.mean).double()
+        blank = 0.01 * wave.square().sin()
+        posterior.prior_mean.copy_(
+            ((class_mean - center) @ matrix.T).where(present[:, None], blank)
+        )
+        posterior.prior_kappa.copy_(torch.where(present, _MEAN_PRIOR, 1.0))
+        evidence = self.evidence.repeat_interleave(k) * share
+        squares = ((self.scatter @ matrix.T) * matrix.T).sum(1)
+        squares = squares * (evidence / self.count.clamp_min(TINY)).unsqueeze(1)
+        whitened = (self.mean - center) @ matrix.T
+        posterior.moments.copy_(Moments(evidence, whitened, squares.clamp_min(0)))
+        predictive = posterior.predictive()
+        predictive = predictive._replace(offset=predictive.offset - math.log(k))
+        for buffer, value in zip(self.density().components, predictive, strict=True):
+            buffer.copy_(value)
+        self.known.copy_(self.points > 0)
+
+    def class_means(self) -> Tensor:
+        """Each class's mean in whitened coordinates, (C, D)."""
+        return self.posterior.prior_mean[:: self.components].to(self.matrix)
+
+    def classes(self) -> tuple[Tensor, Tensor]:
+        """Each component's share of its class, (M,), and that class's mean, (M, D)."""
+        count = self.count.view(self.num_classes, -1)
+        share = count / count.sum(1, keepdim=True).clamp_min(TINY)
+        mean = (share.unsqueeze(1) @ self.mean.unflatten(0, count.shape)).squeeze(1)
+        return share.flatten(), mean.repeat_interleave(self.components, 0)
+
+
+def join(projection: Tensor, center: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """c, (F,), and A, (D, F), with A·(x − c) = matrix·(projection·x − center), in float64."""
+    rows = projection.double()
+    inside = torch.linalg.solve_ex(rows @ rows.T, center.double()).result
+    return inside @ rows, matrix.double() @ rows
+
+
+def _slices(z: Tensor, weights: Tensor, components: int) -> Tensor:
+    """Scores, (C, P, K), whose balanced assignment cuts z across its principal direction."""
+    mass = (weights / weights.sum(1, keepdim=True).clamp_min(1e-30)).unsqueeze(1)
+    z = z - mass @ z
+    along = z[..., :1] + z.mean(2, keepdim=True)
+    for _ in range(4):
+        direction = (along.mT * mass) @ z
+        along = z @ (direction / direction.abs().amax(2, keepdim=True).clamp_min(1e-30)).mT
+    along = along / (mass @ along.abs()).clamp_min(1e-30)
+    return 10 * along * (torch.arange(components, device=z.device) - (components - 1) / 2)

@@ -1,0 +1,133 @@
+"""Fitting the trust: what ordinary scans look like, and how far to fade in disturbed ones."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..config import HeadConfig
+from ..readout import Readout, Terms
+from ..readout.trust import LEAST_SHIFT, NEVER, Signs, Trust
+from ..support.layout import Layout
+from .sample import Rows
+from .weights import minimise
+
+__all__ = ["Scored", "fit_range", "fit_reference", "fit_strengths", "quantile"]
+
+_ORDINARY = 0.9  # the quantile of held-out points and scans up to which nothing fades
+_GATE_MARGIN = 2.0  # with enough places, the evidence holds this many times further again
+_FAR_MARGIN = 2.5  # nats a feature, by which one place may understate the surprise of the next
+_LEAST_DEVIATION = 0.5, 0.05, 0.1  # of the signs: scans of a few places differ less than places do
+_VALUES = 1 << 18  # points × classes, of the clean scans and of the disturbed ones
+
+
+class Scored(NamedTuple):
+    """Points of whole scans, under statistics that were fitted without their folds.
+
+    Attributes:
+        residuals: Each scan's mean residual, (G, D), and its number of points, (G,).
+        folds: Each scan's fold, (G,).
+    """
+
+    rows: Rows
+    terms: Terms
+    layout: Layout
+    residuals: tuple[Tensor, Tensor]
+    folds: Tensor
+
+    def signs(self, trust: Trust, centers: Tensor | None = None) -> Signs:
+        """As the whole scans would give them; about each scan's own centre if those are given."""
+        mean = self.residuals[0] if centers is None else self.residuals[0] - centers + trust.center
+        signs = trust.signs(self.terms, (mean, self.residuals[1]), self.layout)
+        return signs._replace(
+            size=self.layout.total(self.rows.sizes.float()) / signs.size.clamp_min(1)
+        )
+
+
+def quantile(values: Tensor, weights: Tensor, *levels: float) -> Tensor:
+    """The values, (N,), below which the given shares of the weight lie."""
+    values, order = values.sort()
+    below = weights[order].double().cumsum(0)
+    at = torch.searchsorted(below, below.new_tensor(levels) * below[-1])
+    return values[at.clamp_max(len(values) - 1)]
+
+
+def fit_range(
+    trust: Trust, surprise: Tensor, weights: Tensor, counts: Tensor, reach: float
+) -> None:
+    """The range of held-out points' surprise, and the class prior from the counts, (C,)."""
+    median, high, top = quantile(surprise, weights, 0.5, _ORDINARY, 0.999)
+    trust.typical.copy_(median)
+    trust.spread.copy_((high - median).clamp_min(0.1))
+    beyond = trust.unfamiliarity(top + _FAR_MARGIN * (1 - reach)) + 2
+    trust.far.copy_(beyond.clamp_min(trust.far))
+    # A few places show their own mix of classes, so the prior is then shrunk to the uniform one.
+    trust.prior.copy_((counts / counts.mean()).lerp(torch.ones_like(counts), 1 - 0.99 * reach))
+
+
+def fit_reference(trust: Trust, clean: Scored, reach: float, sized: bool) -> Signs:
+    """The usual signs of a scan and their limits. Returns those of the held-out scans."""
+    mean, count = clean.residuals
+    trust.center.copy_(count @ mean / count.sum().clamp_min(1))
+    others = (clean.folds[:, None] != clean.folds) * count
+    total = others.sum(1, keepdim=True)
+    signs = clean.signs(trust, (others @ mean / total).where(total > 0, trust.center))
+    values, weights = signs.stacked(), clean.layout.total(torch.ones_like(clean.terms.surprise))
+    usual, high = torch.stack([quantile(v, weights, 0.5, _ORDINARY) for v in values.T], 1)
+    least = values.new_tensor(_LEAST_DEVIATION) * (3 - 2 * reach)
+    trust.deviation.copy_(((high - usual) / 1.28).maximum(least))
+    trust.usual.copy_(usual)
+    if not sized:
+        trust.usual[2] = NEVER
+    shift = high[0].exp().clamp_min(LEAST_SHIFT)
+    trust.validated.copy_(shift * (1 + _GATE_MARGIN * reach))
+    trust.limits[1:] = torch.stack([shift / max(reach, 1e-3) ** 2, high[1]])
+    return signs
+
+
+def fit_strengths(
+    readout: Readout,
+    present: Tensor,
+    parts: list[tuple[Scored, Signs, Tensor]],
+    config: HeadConfig,
+    reach: float,
+) -> None:
+    """θ, by the log loss on the clean and the disturbed scans together.
+
+    Args:
+        parts: Scans, their signs, and the model's log-probabilities of their points undisturbed,
+            which are the targets of points that have no label.
+    """
+    classes, columns = len(present), []
+    for scored, signs, clean in parts:
+        rows, terms = scored.rows, scored.terms
+        index = ((rows.labels < classes) & terms.real).nonzero()[:, 0]
+        index = index[:: 1 + len(index) * classes // _VALUES]
+        some = Layout(
+            (len(index),), scored.layout.num_scans, scored.layout.scan_ids(index.device)[index]
+        )
+        reading = readout.weigh(terms.select(index), signs, present, some)
+        target = F.one_hot(rows.labels[index], classes).float()
+        if clean.shape[1]:
+            target = target.where(rows.known[index, None] > 0, clean[index].float().exp())
+        columns.append((reading.log_q, reading.terms.surprise, reading.excess, target))
+    log_q, surprise, excess, target = map(torch.cat, zip(*columns, strict=True))
+    if not len(target):
+        return
+    used = excess.new_tensor(
+        [config.density, config.scan_doubt, config.density and config.scan_doubt]
+    )
+    unit = (
+        used * excess.any(0) / (excess.sum(0) / (excess > 0).sum(0).clamp_min(1)).clamp_min(1e-3)
+    )
+    valid = readout.valid if parts[0][0].terms.model is not None else present
+
+    def loss(roots: Tensor) -> Tensor:
+        arguments = log_q, surprise, excess, valid
+        strengths = {"strengths": unit * roots.square()}
+        probs = torch.func.functional_call(readout.trust, strengths, arguments)[0]
+        return -(target * (probs + 1e-5).log()).sum() / len(target)
+
+    (roots,) = minimise(loss, torch.full_like(unit, 0.5), steps=20)
+    readout.trust.strengths.copy_(reach * unit * roots.square())

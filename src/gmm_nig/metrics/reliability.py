@@ -1,0 +1,232 @@
+"""The metric that users update, and the exact AUROC of two sets of scores."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from ..prediction import entropy
+from ..support.checks import check_labels, check_shapes, labelled
+from ..support.internals import FixedPrecision
+from . import ranking
+
+__all__ = ["Diagram", "Reliability", "RiskCoverage", "auroc"]
+
+_RESOLUTION = 2**15
+
+
+class Diagram(NamedTuple):
+    """Each bin's mean confidence, accuracy (both NaN if it is empty) and share of the points."""
+
+    confidence: Tensor
+    accuracy: Tensor
+    share: Tensor
+
+
+class RiskCoverage(NamedTuple):
+    """The error rate among the share ``coverage`` of points with the lowest failure scores."""
+
+    coverage: Tensor
+    risk: Tensor
+
+
+class Reliability(FixedPrecision, Metric):
+    """Segmentation and uncertainty metrics, pooled over all points, with a state of fixed size.
+
+    Arguments:
+        num_classes: C, the width of the probabilities.
+        ignore_index: The label of points that do not count. It may be one of the C classes.
+        bins: The number of confidence bins for ACE and ECE.
+        sync: Whether results cover all ranks, which must then all ask for them.
+            Pass False in code that runs on one rank only.
+
+    Example:
+        >>> metric = Reliability(2)
+        >>> metric.update(torch.tensor([[0.95, 0.05], [1.0, 0.0]]), torch.tensor([0, 1]))
+        >>> round(metric.compute()["ece"].item(), 3)
+        0.475
+    """
+
+    is_differentiable = False
+    # Calling the metric then updates before it resets, so a refused batch loses nothing.
+    full_state_update = True
+
+    count: Tensor
+    confusion: Tensor  # (C, C), true class by predicted class
+    losses: Tensor  # summed NLL and Brier score
+    by_width: Tensor  # (3, bins): summed confidence, correct mass, mass
+    by_confidence: Tensor  # rank tables, with errors as the positives
+    by_score: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        ignore_index: int = -100,
+        *,
+        bins: int = 10,
+        sync: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"sync_on_compute": sync, **kwargs})
+        if num_classes < 1 or bins < 1:
+            raise ValueError(f"Expected num_classes and bins ≥ 1, received {num_classes}, {bins}.")
+        self.num_classes, self.ignore_index, self.bins = num_classes, ignore_index, bins
+        self.add_state("count", torch.tensor(0), "sum")
+        sums = {"confusion": (num_classes, num_classes), "losses": (2,), "by_width": (3, bins)}
+        for name, shape in sums.items():
+            self.add_state(name, torch.zeros(shape, dtype=torch.float64), "sum")
+        for name in "by_confidence", "by_score":
+            self.add_state(name, torch.zeros(3, _RESOLUTION, dtype=torch.float64), _merge)
+
+    def update(
+        self,
+        probs: Tensor,
+        labels: Tensor,
+        failure_score: Tensor | None = None,
+        predicted: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
+        """Add a batch. The optional arguments are shaped as ``labels``.
+
+        Arguments:
+            probs: Probabilities, never logits, (N, C) or (B, C, *).
+            labels: True classes, (N,) or (B, *).
+            failure_score: Higher where an error is likelier, on any scale. Entropy by default.
+            predicted: Classes to score in place of the most probable ones.
+            weight: How many points each one stands for.
+        """
+        classes = self.num_classes
+        labels = check_labels(labels, classes, self.ignore_index).to(probs.device)
+        check_shapes(probs, labels)
+        keep = labelled(labels, classes, self.ignore_index)
+        index = keep.flatten().nonzero().squeeze(1)
+
+        def kept(name: str, values: Tensor) -> Tensor:
+            if values.shape != labels.shape:
+                raise ValueError(
+                    f"Expected one {name} for each label, {tuple(labels.shape)}, "
+                    f"received {tuple(values.shape)}."
+                )
+            return values.detach().flatten().to(index.device)[index].to(self.device)
+
+        rows = probs.detach().movedim(1, -1).flatten(0, -2).index_select(0, index)
+        rows = _check_probs(rows.to(self.device), classes)
+        truth = kept("label", labels)
+        guess = rows.argmax(1) if predicted is None else kept("predicted class", predicted)
+        score = entropy(rows) if failure_score is None else kept("failure_score", failure_score)
+        mass = torch.ones_like(truth) if weight is None else kept("weight", weight)
+        if not labelled(guess, classes, -1).all():
+            raise ValueError(
+                f"Expected predicted classes from 0 to {classes - 1}, "
+                f"received values from {int(guess.min())} to {int(guess.max())}."
+            )
+        if score.isnan().any():
+            raise ValueError("Expected a failure_score, received NaN. Use inf for 'no idea'.")
+        if not (mass.isfinite() & (mass >= 0)).all():
+            raise ValueError(
+                f"Expected finite weights ≥ 0, received {mass.min():g} to {mass.max():g}."
+            )
+        self._add(rows, truth, guess.long(), score.double(), mass.double())
+
+    def _add(
+        self, rows: Tensor, truth: Tensor, guess: Tensor, score: Tensor, mass: Tensor
+    ) -> None:
+        confidence, own = rows.gather(1, torch.stack([guess, truth], 1)).T.double().contiguous()
+        right = mass * (guess == truth)
+        nll = -own.clamp_min(torch.finfo(torch.float32).tiny).log()
+        brier = rows.square().sum(1) - 2 * own + 1
+        # Edges are rounded as the input was, so that a float32 0.3 lies on its edge.
+        edges = (torch.arange(1, self.bins).to(rows) / self.bins).double()
+        cell = torch.bucketize(confidence, edges)
+        self.count += len(truth)
+        self.confusion.view(-1).index_add_(0, truth * self.num_classes + guess, mass)
+        self.losses += torch.stack([nll, brier]) @ mass
+        for total, values in zip(self.by_width, (confidence * mass, right, mass), strict=True):
+            total.index_add_(0, cell, values)
+        for table, values in (self.by_confidence, confidence), (self.by_score, score):
+            table.copy_(_merge([table, torch.stack([values, right, mass - right])]))
+
+    def compute(self) -> dict[str, Tensor]:
+        """Scalars in float64, NaN where undefined, with ``iou`` (C,) and the exact ``count``."""
+        hits, total = self.confusion.diagonal(), self.confusion.sum()
+        iou = hits / (self.confusion.sum(0) + self.confusion.sum(1) - hits)
+        if 0 <= self.ignore_index < self.num_classes:
+            iou[self.ignore_index] = torch.nan
+        by_mass, by_width = self._diagram(equal_mass=True), self._diagram(equal_mass=False)
+        scores = ranking.exact(self.by_score)
+        return {
+            "miou": iou.nanmean(),
+            "accuracy": hits.sum() / total,
+            "ace": (by_mass.confidence - by_mass.accuracy).abs().mean(),
+            "ace_equal_width": (by_width.confidence - by_width.accuracy).abs().nanmean(),
+            "ece": (self.by_width[0] - self.by_width[1]).abs().sum() / total,
+            "nll": self.losses[0] / total,
+            "brier": self.losses[1] / total,
+            "auroc": ranking.area_under_roc(scores),
+            "aupr": ranking.average_precision(scores),
+            "aurc": ranking.area_under_risk(scores),
+            "iou": iou,
+            "count": self.count.clone(),
+        }
+
+    def reliability_diagram(self, equal_mass: bool = True) -> Diagram:
+        """The bins behind ``ace``, or else those behind ``ece`` and ``ace_equal_width``."""
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._diagram(equal_mass)
+
+    def risk_coverage(self, steps: int = 100) -> RiskCoverage:
+        """The curve behind ``aurc``, at the coverages 1/steps, 2/steps, …, 1."""
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            table = ranking.exact(self.by_score)
+        right, wrong = ranking.split(table, table[1:], steps).cumsum(1)
+        return RiskCoverage(torch.arange(1, steps + 1).to(table) / steps, wrong / (right + wrong))
+
+    def _diagram(self, equal_mass: bool) -> Diagram:
+        sums = self.by_width
+        if equal_mass:
+            table = ranking.exact(self.by_confidence)
+            mass = table[1:].sum(0)
+            sums = ranking.split(table, torch.stack([table[0] * mass, table[1], mass]), self.bins)
+        return Diagram(sums[0] / sums[2], sums[1] / sums[2], sums[2] / sums[2].sum())
+
+
+def auroc(positives: Tensor, negatives: Tensor) -> Tensor:
+    """The exact chance that one of ``positives`` outscores one of ``negatives``; a tie is half.
+
+    Example:
+        >>> auroc(torch.tensor([2.0, 3.0]), torch.tensor([1.0, 2.0])).item()
+        0.875
+    """
+    scores = torch.cat([positives.flatten().double(), negatives.flatten().double()]).detach()
+    if scores.isnan().any():
+        raise ValueError("Expected scores that can be ranked, received NaN. Drop those points.")
+    positive = torch.arange(len(scores), device=scores.device) < positives.numel()
+    return ranking.area_under_roc(ranking.exact(torch.stack([scores, ~positive, positive])))
+
+
+def _merge(tables: Tensor | list[Tensor]) -> Tensor:
+    return ranking.compress(ranking.exact(torch.cat(list(tables), 1)), _RESOLUTION)
+
+
+def _check_probs(rows: Tensor, classes: int) -> Tensor:
+    if rows.shape[1] != classes:
+        raise ValueError(
+            f"Expected {classes} classes on axis 1 of probs, received {rows.shape[1]}. "
+            "Set num_classes to the model's number of outputs."
+        )
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    sums = rows.sum(1)
+    if sums.isnan().any():
+        raise ValueError(
+            f"Expected probabilities, received NaN at {int(sums.isnan().sum())} labelled points. "
+            "Look for an overflow in the model, or give those points the label ignore_index."
+        )
+    # The margin admits the rounding of bfloat16.
+    if len(rows) and (rows.min() < 0 or (sums - 1).abs().max() > 0.01):
+        raise ValueError(
+            f"Expected probabilities that sum to 1 over axis 1, received values from "
+            f"{rows.min():.3g} to {rows.max():.3g} with sums from {sums.min():.3g} to "
+            f"{sums.max():.3g}. If they are logits, pass logits.softmax(1)."
+        )
+    return rows

@@ -1,0 +1,57 @@
+"""Means over the points around each point, within its own scan."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..support.layout import Layout
+from ..support.points import flat, unflat
+
+__all__ = ["SCALES", "VOXELS", "WINDOWS", "has_neighbourhoods", "neighbourhood_means"]
+
+VOXELS = (0.3, 0.0), (1.0, 0.5), (3.0, 0.0)  # metres, and an offset in cells that staggers edges
+WINDOWS = 3, 7, 21  # pixels
+SCALES = len(WINDOWS)
+_BITS = 16  # of a cell's number along each axis, which repeats after 19 km
+
+
+def has_neighbourhoods(layout: Layout) -> bool:
+    """Whether points have positions, or lie in an image or a volume."""
+    return layout.coords is not None or (len(layout.shape) in (3, 4) and max(layout.shape[1:]) > 1)
+
+
+def neighbourhood_means(values: Tensor, real: Tensor, layout: Layout) -> list[Tensor]:
+    """For each scale, the mean of values, (N, C), over the real points, (N,), around each point.
+
+    Those are the points of its voxel, or else of a window around its pixel. A point that has
+    neither is its own neighbourhood.
+    """
+    if not has_neighbourhoods(layout):
+        return [values] * SCALES
+    mass = real.unsqueeze(1).to(values.dtype)
+    both = torch.cat([values * mass, mass], 1)
+    if layout.coords is None:
+        sums = [flat(_window(unflat(both, layout.shape), size)) for size in WINDOWS]
+    else:
+        scans = layout.scan_ids(values.device)
+        sums = [_voxel(both, layout.coords, scans, *grid) for grid in VOXELS]
+    return [total[:, :-1] / total[:, -1:].clamp_min(1e-12) for total in sums]
+
+
+def _window(grid: Tensor, size: int) -> Tensor:
+    """In proportion to the sum over a window, one axis at a time."""
+    axes = grid.ndim - 2
+    for axis in range(axes):
+        kernel = [size if other == axis else 1 for other in range(axes)]
+        padding = [side // 2 for side in reversed(kernel) for _ in range(2)]
+        grid = (F.avg_pool2d if axes == 2 else F.avg_pool3d)(F.pad(grid, padding), kernel, 1)
+    return grid
+
+
+def _voxel(values: Tensor, coords: Tensor, scans: Tensor, size: float, offset: float) -> Tensor:
+    cells = (coords.nan_to_num(0, 0, 0) * (1 / size) + offset).floor().clamp(-1e9, 1e9).long()
+    keys = scans
+    for axis in cells.unbind(1):
+        keys = keys * 2**_BITS + axis % 2**_BITS
+    voxels = keys.unique(return_inverse=True)[1]
+    return torch.zeros_like(values).index_add(0, voxels, values)[voxels]

@@ -1,0 +1,118 @@
+"""What counts as features and as labels, and the errors for all else."""
+
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = [
+    "NotFittedError",
+    "as_ids",
+    "can_read",
+    "check_features",
+    "check_labels",
+    "check_shapes",
+    "describe",
+    "labelled",
+    "plain",
+]
+
+
+class NotFittedError(RuntimeError, ValueError):
+    """A head with no statistics was asked to predict."""
+
+
+def describe(value: Any) -> str:
+    """A value's type and size, for an error message."""
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sized) else "")
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether reading its values neither waits for a device nor breaks a graph."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Without any subclass, whose metadata would spread to all that is computed from it."""
+    if type(tensor) is Tensor or torch.compiler.is_compiling():
+        return tensor
+    return tensor.as_subclass(Tensor)
+
+
+def check_features(features: Tensor, width: int) -> Tensor:
+    """Features as a plain tensor, (N, D) or (B, D, *)."""
+    if not (isinstance(features, Tensor) and features.is_floating_point()):
+        received = getattr(features, "dtype", type(features).__name__)
+        raise ValueError(
+            f"Expected features as a floating-point tensor, received {received}. "
+            "Pass torch.as_tensor(features).float()."
+        )
+    if features.ndim < 2 or features.shape[1] != width:
+        raise ValueError(
+            f"Expected features of width {width}, as (N, {width}) or (B, {width}, *), "
+            f"received {tuple(features.shape)}. Move them to axis 1, or change in_features."
+        )
+    return plain(features)
+
+
+def as_ids(labels: Tensor, name: str = "labels") -> Tensor:
+    """Ids as int64, in which -100 and 255 compare truly. Reads no value, so never waits."""
+    if not isinstance(labels, Tensor):
+        raise ValueError(
+            f"Expected {name} as a tensor, received {describe(labels)}. "
+            f"Pass torch.as_tensor({name}), with a whole number for each."
+        )
+    if labels.is_floating_point() or labels.is_complex():
+        raise ValueError(
+            f"Expected {name} as integers, one for each point, received {labels.dtype} of shape "
+            f"{tuple(labels.shape)}. If they are whole numbers, pass {name}.long(). Masks with a "
+            "channel for each class must first become one class a point: where they overlap, "
+            "choose which one wins, and give the background a class of its own."
+        )
+    return plain(labels).long()
+
+
+def labelled(labels: Tensor, num_classes: int, ignore_index: int) -> Tensor:
+    """The mask of labels that are in range and not ignored, without waiting on the device."""
+    labels = as_ids(labels)
+    return (labels >= 0) & (labels < num_classes) & (labels != ignore_index)
+
+
+def check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> Tensor:
+    """Labels as int64, after refusing any that is neither a class nor ``ignore_index``."""
+    labels = as_ids(labels)
+    stray = ((labels < 0) | (labels >= num_classes)) & (labels != ignore_index)
+    if not stray.any():
+        return labels
+    values = torch.unique(labels[stray])
+    # A uint32 label with a large instance id is negative once it has been read as int32.
+    packed = values[values.abs() > 0xFFFF]
+    if len(packed):
+        value = int(packed[0])
+        remedy = (
+            "The upper 16 bits may hold an instance id, as in SemanticKITTI: "
+            f"take labels & 0xFFFF (here {value & 0xFFFF}), then map raw ids to classes."
+        )
+    else:
+        value = int(values[0])
+        remedy = (
+            f"If it marks unlabelled points, pass ignore_index={value}; "
+            "otherwise map raw ids to classes, or raise num_classes."
+        )
+    raise ValueError(
+        f"Expected labels from 0 to {num_classes - 1} or ignore_index={ignore_index}, "
+        f"received {value} ({int(stray.sum())} out of range in all). {remedy}"
+    )
+
+
+def check_shapes(scores: Tensor, labels: Tensor) -> None:
+    """Refuse labels that are not one for each point of scores, (N, C) or (B, C, *)."""
+    if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
+        raise ValueError(
+            "Expected scores (N, C) with labels (N,), or (B, C, *) with (B, *), received "
+            f"{tuple(scores.shape)} with {tuple(labels.shape)}. "
+            "Put the classes on axis 1 of the scores, and give each point one label."
+        )

@@ -1,0 +1,101 @@
+"""Every use of a private torch name, so that a new version of torch has one file to break."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+__all__ = [
+    "LIBRARY",
+    "FixedPrecision",
+    "before_loading",
+    "compiled_original",
+    "forward_hooks",
+    "in_backward",
+    "is_compiled",
+    "is_exporting",
+    "is_learning",
+    "is_replica",
+    "members",
+    "version",
+]
+
+LIBRARY = torch._C.__file__
+
+
+class FixedPrecision(nn.Module):
+    """Base for modules whose tensors must survive ``.half()`` and ``.to(dtype)`` unrounded."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            target = fn(tensor.new_empty(0, dtype=torch.float32))
+            if target.device.type == "mps" and tensor.dtype == torch.float64:
+                return tensor  # Apple's GPUs have no float64, so the statistics stay behind.
+            if target.dtype == torch.float32 == tensor.dtype:
+                return fn(tensor)
+            if tensor.is_meta:
+                return torch.empty_like(tensor, device=target.device)
+            return tensor.to(target.device)
+
+        return super()._apply(move, *args, **kwargs)
+
+
+def in_backward() -> bool:
+    """Whether activation checkpointing is replaying a forward pass."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def is_learning() -> bool:
+    """Whether a backward pass can follow: gradients are on, or a reentrant checkpoint has them."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Whether a graph of standard operators is being made. Under `torch.compile` it is not."""
+    if torch.jit.is_tracing():
+        return True
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    # Before torch 2.7 only the call stack tells.
+    frame: Any = sys._getframe() if torch.compiler.is_compiling() else None
+    while frame and not frame.f_globals.get("__name__", "").startswith("torch.export"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made this copy."""
+    return getattr(module, "_is_replica", False)
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped in this one."""
+    return module._modules.get("_orig_mod")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return compiled_original(module) is not None or module._compiled_call_impl is not None
+
+
+def members(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its own parameters, buffers and children, several times faster than its methods give them."""
+    return module._parameters, module._buffers, module._modules
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Call hook(module, state, prefix, …) before the module takes its part of a state."""
+    module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been written to in place."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,142 @@
+"""Where each point is: its scan, its position, and whether it is there at all."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .checks import as_ids, describe, plain
+from .points import is_grid
+
+__all__ = ["Layout", "match_labels", "resample"]
+
+
+class Layout(NamedTuple):
+    """The N points of a batch, in the order of `points.flat`.
+
+    Attributes:
+        shape: That of one value a point: (N,) or (B, *).
+        num_scans: G.
+        scans: Each point's scan, from 0 to G − 1, (N,). None if the scans are G equal runs.
+        coords: Positions in metres, (N, 3).
+        mask: True for real points, (N,).
+    """
+
+    shape: tuple[int, ...]
+    num_scans: int
+    scans: Tensor | None = None
+    coords: Tensor | None = None
+    mask: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, features: Tensor, scans: Any = None, coords: Any = None, mask: Any = None
+    ) -> "Layout":
+        """Check what a user says about features, (N, D) or (B, D, *), and bring it to their grid.
+
+        With no `scans`, each item of a batch of grids is a scan, and so is a whole list of points.
+        """
+        shape = (features.shape[0], *features.shape[2:])
+        layout = cls(shape, features.shape[0] if is_grid(features) else 1)
+        if scans is not None:
+            layout = layout.with_scans(layout.ids(scans, features.device, "scans"))
+        if coords is not None:
+            layout = layout._replace(coords=_coords(coords, features))
+        if mask is not None:
+            if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+                raise ValueError(
+                    f"Expected mask as a boolean tensor, received "
+                    f"{getattr(mask, 'dtype', describe(mask))}. Pass True for the real points."
+                )
+            mask = resample(match_labels(mask, features, "mask"), shape)
+            layout = layout._replace(mask=mask.flatten() > 0)
+        return layout
+
+    def with_scans(self, ids: Tensor) -> "Layout":
+        """With each point's scan, (N,), by any numbers."""
+        names, scans = ids.unique(return_inverse=True)
+        return self._replace(num_scans=max(len(names), 1), scans=scans)
+
+    def ids(self, ids: Tensor | int, device: torch.device, name: str) -> Tensor:
+        """One id for each point, (N,), from one for the batch, for each scan or for each point."""
+        ids = as_ids(torch.as_tensor(ids) if isinstance(ids, int) else ids, name).to(device)
+        if ids.shape == self.shape:
+            return ids.flatten()
+        if ids.shape in ((), self.shape[:1]):
+            return ids.view(-1, *[1] * (len(self.shape) - 1)).expand(self.shape).flatten()
+        if ids.shape == (self.num_scans,):
+            return self.spread(ids)
+        raise ValueError(
+            f"Expected {name} of shape {tuple(self.shape)}, or one for each of {self.num_scans} "
+            f"scans, received {tuple(ids.shape)}. Give each of the classifier's points one."
+        )
+
+    def scan_ids(self, device: torch.device) -> Tensor:
+        """Each point's scan, (N,)."""
+        return self.spread(torch.arange(self.num_scans, device=device))
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sum over each scan: (N, *) to (G, *)."""
+        if self.scans is None:
+            return values.reshape(self.num_scans, self._run(), *values.shape[1:]).sum(1)
+        # A running float32 sum would lose the small differences that drift is made of.
+        exact = values if values.is_mps else values.double()
+        sums = exact.new_zeros(self.num_scans, *values.shape[1:]).index_add(0, self.scans, exact)
+        return sums.to(values.dtype)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Give each point its scan's value: (G, *) to (N, *)."""
+        if self.scans is None:
+            return values.unsqueeze(1).expand(-1, self._run(), *values.shape[1:]).flatten(0, 1)
+        return values[self.scans]
+
+    def _run(self) -> int:
+        rest = math.prod(self.shape[1:])
+        return rest if rest > 1 else self.shape[0]
+
+
+def match_labels(labels: Tensor, features: Tensor, name: str = "labels") -> Tensor:
+    """Labels beside the features: one for each point, or an image of them at any size."""
+    labels = as_ids(labels, name).to(features.device)
+    shape = features.shape[:1] + features.shape[2:]
+    if labels.ndim == features.ndim and labels.shape[1] == 1:
+        labels = labels.squeeze(1)
+    if not is_grid(features) and labels.shape == shape[:1]:
+        labels = labels.view(shape)
+    if labels.shape == shape:
+        return labels
+    if features.ndim == 4 and labels.ndim == 3 and len(labels) == shape[0] and is_grid(features):
+        taller, wider = (labels.shape[axis] - shape[axis] for axis in (1, 2))
+        if taller * wider >= 0:
+            return labels
+    raise ValueError(
+        f"Expected {name} of shape {tuple(shape)}, one for each of the classifier's outputs, "
+        f"received {tuple(labels.shape)}. Pass the {name} of the voxels or pixels that the model "
+        "had in its latest forward pass; only image grids are resized."
+    )
+
+
+def resample(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """An image of values, (B, H, W), on the grid `shape`, by nearest neighbour."""
+    if values.shape[1:] == shape[1:]:
+        return values
+    grid = F.interpolate(values.unsqueeze(1).float(), shape[1:], mode="nearest-exact")
+    return grid.squeeze(1).to(values.dtype)
+
+
+def _coords(coords: Any, features: Tensor) -> Tensor:
+    shape = (features.shape[0], *features.shape[2:])
+    if isinstance(coords, Tensor) and coords.is_floating_point():
+        coords = plain(coords).detach().to(features.device)
+        if coords.ndim == features.ndim == 4 and coords.shape[:2] == (shape[0], 3):
+            coords = torch.stack([resample(axis, shape) for axis in coords.unbind(1)], 1)
+        if coords.shape == (shape[0], 3, *shape[1:]):
+            coords = coords.movedim(1, -1)
+        if coords.shape in ((*shape, 3), (math.prod(shape), 3)):
+            return coords.reshape(-1, 3).float()
+    raise ValueError(
+        f"Expected coords as floating-point metres of shape {(shape[0], 3, *shape[1:])}, received "
+        f"{describe(coords)}. Pass x, y and z for each of the classifier's points."
+    )
