@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from gmm_nig.lidar.datasets import find_scans
 from gmm_nig.lidar.evaluation import evaluate
 from gmm_nig.lidar.methods import METHODS, build, networks
 from gmm_nig.lidar.methods.evidential import _kl_to_uniform
+from gmm_nig.lidar.projection import project
 from gmm_nig.lidar.samples import IGNORE, Images
 from gmm_nig.lidar.segmenter import Segmenter
 from gmm_nig.lidar.tables import TABLES
+from gmm_nig.losses import discriminative_loss
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -61,7 +64,7 @@ def test_ensembles_of_different_seeds_share_no_member(tiny):
 def test_mc_dropout_leaves_batch_norm_alone(tiny):
     model = build(replace(tiny, method="mc-dropout")).eval()
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    assert model.predict(torch.randn(1, 5, 16, 16))[1].max() > 0
+    assert model.predict(torch.randn(1, 5, 16, 16)).novelty.max() > 0
     torch.testing.assert_close(model.state_dict(), before)
 
 
@@ -110,13 +113,109 @@ def test_niw_marginals_are_the_nig_posterior(workspace, tiny):
     config = replace(tiny, method="gmm-niw")
     workspace.train([config])
     method = workspace.finish(config).method
-    head, nig = method.net.classifier, method.net.classifier.mixture.posterior
-    niw = head.posterior()
+    mixture = method.net.classifier.mixture
+    nig, niw = mixture.posterior, mixture.niw()
     torch.testing.assert_close(niw.mean, nig.mean)
     torch.testing.assert_close(niw.df - 63, 2 * nig.alpha)
     torch.testing.assert_close(niw.scale.diagonal(0, 1, 2), 2 * nig.beta, rtol=1e-5, atol=1e-8)
 
     x = method.net.features(Images(workspace.calibration, tiny.sensor)[0][0][None]).detach()
-    z = (x[0].flatten(1).T - head.mixture.center) @ head.mixture.matrix.T
+    z = (x[0].flatten(1).T - mixture.center) @ mixture.matrix.T
     expected = niw.log_prob(z, rank=8).view(-1, 19, 3).logsumexp(2) - math.log(3)
-    torch.testing.assert_close(head.log_density(x)[0].flatten(1).T, expected, atol=1e-2, rtol=1e-4)
+    torch.testing.assert_close(
+        mixture.log_density(x)[0].flatten(1).T, expected, atol=1e-2, rtol=1e-4
+    )
+
+
+def warmed(tiny, method, **options):
+    """A method with no backbone, after a few batches of correlated features; and one more."""
+    torch.manual_seed(0)
+    model = build(replace(tiny, method=method, options=options))
+    model.net.features = torch.nn.Identity()
+    labels = (torch.arange(2 * 16 * 32) % 19).view(2, 16, 32)
+    means, mixing = 0.3 * torch.randn(19, 64), torch.randn(4, 64)
+    for step in range(4):
+        x = means[labels] + torch.randn(2, 16, 32, 4) @ mixing + 0.3 * torch.randn(2, 16, 32, 64)
+        x = x.movedim(-1, 1).requires_grad_()
+        if step < 3:
+            model.loss(x, labels, step)
+    return model, x, labels
+
+
+def own(scores, labels):
+    return scores.gather(1, labels[:, None]).mean()
+
+
+def generative_objective(model, x, labels):
+    density = model(x)[0]
+    return 0.9 * discriminative_loss(density, labels) - 0.1 * own(density, labels) / 64
+
+
+def linear_objective(model, x, labels):
+    layer = model.net.classifier
+    logits, density = F.conv2d(x, layer.weight, layer.bias), model.uq.head.mixture.log_density(x)
+    return 0.9 * discriminative_loss(logits, labels) - 0.1 * own(density, labels) / 64
+
+
+def softmax_objective(model, x, labels):
+    return discriminative_loss(model(x)[0], labels)
+
+
+def evidential_objective(model, x, labels):
+    alpha = 1 + model.net(x).exp().movedim(1, -1)
+    wrong = alpha.where(F.one_hot(labels, 19) == 0, 1)
+    kl = kl_divergence(Dirichlet(wrong), Dirichlet(torch.ones(19))).mean()
+    return discriminative_loss(alpha.log().movedim(-1, 1), labels) + 0.01 * kl
+
+
+def gmmseg_objective(model, x, labels):
+    density = model.net(x)[1].flatten(0, 2)
+    target = model.net.classifier.assign(density.detach(), labels.flatten())
+    return softmax_objective(model, x, labels) + 0.01 * F.cross_entropy(density.flatten(1), target)
+
+
+OBJECTIVES = {
+    "softmax": softmax_objective,
+    "ddu": softmax_objective,
+    "evidential": evidential_objective,
+    "gmmseg": gmmseg_objective,
+    "gmm-nig-published": generative_objective,
+    "gmm-niw": generative_objective,
+    "gmm-nig": linear_objective,
+}
+
+
+@pytest.mark.parametrize(
+    "method", ["softmax", *(m for m in METHODS if not METHODS[m].softmax_networks)]
+)
+def test_each_method_optimises_its_own_objective(tiny, method):
+    model, x, labels = warmed(tiny, method)
+    expected = OBJECTIVES[method](model, x, labels)
+    slope = torch.autograd.grad(expected, x)[0]
+    loss = model.loss(x, labels, tiny.steps)
+    torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
+    assert (torch.autograd.grad(loss, x)[0] - slope).norm() < 1e-3 * slope.norm()
+
+
+def test_niw_trains_on_its_correlations(tiny):
+    slopes = []
+    for rank in None, 0, 8:
+        model, x, labels = warmed(tiny, "gmm-nig-published", rank=rank)
+        slopes.append(torch.autograd.grad(model.loss(x, labels, 3), x)[0])
+    for a, b in combinations(slopes, 2):
+        assert (a - b).norm() > 0.05 * a.norm()
+
+
+@pytest.mark.parametrize("method", ["gmm-nig", "wrap"])
+def test_our_methods_get_metres_and_pass_over_empty_pixels(workspace, tiny, streets, method):
+    config = replace(tiny, method=method)
+    workspace.train([config])
+    model, points = workspace.finish(config).method, find_scans(streets, "08")[0].points()
+    view = project(points, tiny.sensor)
+    layout, out = model.uq.observe(view.image[None]).layout, model.predict(view.image[None])
+    assert 0 < layout.mask.sum() == len(view.pixel.unique()) < len(layout.mask)
+    assert (layout.coords[layout.mask][:200, None] - points[:, :3]).norm(dim=2).amin(
+        1
+    ).max() < 1e-3
+    assert torch.equal(out.trust.flatten() > 0, layout.mask)
+    assert out.drift.isfinite().all()

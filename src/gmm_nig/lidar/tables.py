@@ -61,7 +61,8 @@ TABLES: dict[str, dict[str, Row]] = {
     | {
         "No whitening": _ours(whiten=False),
         "No discount of evidence": _ours(saturation=None, scan_correlation=0),
-        "No temperature or biases": _ours(scaling=False),
+        "No neighbourhoods": _ours(neighbourhoods=False),
+        "No generative loss": _ours(generative_weight=0),
         "No linear term": _ours(host_logits=False),
         "No doubt": _ours(doubt=False),
         "No calibration scans": _ours() | {"scaling": "none"},

@@ -12,7 +12,7 @@ from gmm_nig.lidar.backbones import BACKBONES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.samples import IGNORE
 from gmm_nig.losses import discriminative_loss
-from gmm_nig.scaling import scarcity, usual_mix
+from gmm_nig.prediction import Prediction, entropy
 
 __all__ = ["Batches", "Method", "some_pixels"]
 
@@ -57,15 +57,8 @@ class Method(nn.Module):
         samples = [some_pixels(self(images)[0], labels) for images, labels in held_out]
         logits, labels = (torch.cat(column).cpu() for column in zip(*samples, strict=True))
         scans = torch.repeat_interleave(torch.tensor([len(part) for _, part in samples]))
-        weights = torch.ones(len(labels))
-        if scarcity(len(scans.unique()) or 1) > 1:  # else their own mix stands: spare the reading
-            counts = torch.zeros(self.classes, dtype=torch.int64)
-            for _, truth in training:
-                counts += truth[truth != IGNORE].bincount(minlength=self.classes).cpu()
-            weights = usual_mix(labels, weights, scans, counts)
-        temperature, bias = fit_temperature(
-            logits, labels, bias=self.config.scaling == "bias", weights=weights, groups=scans
-        )
+        biased = self.config.scaling == "bias"
+        temperature, bias = fit_temperature(logits, labels, bias=biased, groups=scans)
         self.temperature.fill_(temperature)
         self.bias.copy_(bias.view_as(self.bias))
 
@@ -74,10 +67,12 @@ class Method(nn.Module):
         logits = self.net(images)
         return logits, -logits.logsumexp(1)
 
-    def predict(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Calibrated probabilities, (B, C, H, W), and novelty, (B, H, W)."""
+    def predict(self, images: Tensor) -> Prediction:
+        """For each pixel. `trust` and `drift` are None unless the method has them."""
         logits, novelty = self(images)
-        return (logits / self.temperature + self.bias).softmax(1), novelty
+        probs = (logits / self.temperature + self.bias).softmax(1)
+        confidence, labels = probs.max(1)
+        return Prediction(labels, probs, confidence, entropy(probs), novelty)
 
     def discriminative(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Lovász-Softmax + focal, which all methods share so that only their heads differ."""

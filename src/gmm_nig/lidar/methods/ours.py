@@ -9,6 +9,7 @@ from gmm_nig.config import HeadConfig
 from gmm_nig.lidar.config import Config, check_choice
 from gmm_nig.lidar.methods.base import Batches, Method
 from gmm_nig.lidar.samples import IGNORE
+from gmm_nig.prediction import Prediction
 
 __all__ = ["GMMNIG", "Wrapped"]
 
@@ -28,6 +29,8 @@ class GMMNIG(Method):
             self.net,
             "classifier",
             ignore_index=IGNORE,
+            coords=self._coords,
+            mask=_filled,
             components=components,
             host_logits=host_logits,
             config=HeadConfig(focal_gamma=config.focal_gamma, **settings),
@@ -41,9 +44,13 @@ class GMMNIG(Method):
         if self.config.scaling != "none":
             self.uq.calibrate(held_out, progress=False)
 
-    def predict(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        prediction = self.uq.predict(images)
-        return prediction.probs, prediction.novelty
+    def predict(self, images: Tensor) -> Prediction:
+        return self.uq.predict(images)
+
+    def _coords(self, images: Tensor) -> Tensor:
+        sensor = self.config.sensor
+        mean, std = images.new_tensor([sensor.mean, sensor.std])[:, 1:4, None, None]
+        return images[:, 1:4] * std + mean
 
 
 class Wrapped(GMMNIG):
@@ -54,7 +61,11 @@ class Wrapped(GMMNIG):
 
     def __init__(self, config: Config, **options: Any) -> None:
         super().__init__(config, **options)
-        self.estimator = self.uq.estimator  # no part of the network, but saved and moved with it
+        self.estimator = self.uq.head  # no part of the network, but saved and moved with it
 
     def fit(self, training: Batches, held_out: Batches) -> None:
         self.uq.fit(held_out, progress=False)
+
+
+def _filled(images: Tensor) -> Tensor:
+    return (images != 0).any(1)

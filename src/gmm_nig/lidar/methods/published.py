@@ -2,24 +2,25 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from gmm_nig.bayes.mixture import ClassMixture
 from gmm_nig.bayes.moments import Moments
 from gmm_nig.bayes.niw import NIWPosterior
-from gmm_nig.config import PUBLISHED
+from gmm_nig.config import PUBLISHED, HeadConfig
 from gmm_nig.head import GMMNIGHead
 from gmm_nig.lidar.backbones.layers import FEATURES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Method
 from gmm_nig.lidar.samples import IGNORE
-from gmm_nig.support.precision import full_precision
+from gmm_nig.support.points import flat, unflat
+from gmm_nig.support.precision import TINY, full_precision
 
-__all__ = ["NIWHead", "Published"]
+__all__ = ["NIWMixture", "Published"]
 
 
 class Published(Method):
@@ -30,17 +31,19 @@ class Published(Method):
     ) -> None:
         super().__init__(config)
         self.rank = rank
-        head: Any = GMMNIGHead if rank is None else partial(NIWHead, rank)
         chosen = replace(PUBLISHED, focal_gamma=config.focal_gamma, **settings)
-        self.net.classifier = head(FEATURES, self.classes, components, IGNORE, config=chosen)
+        head = GMMNIGHead(FEATURES, self.classes, components, IGNORE, config=chosen)
+        if rank is not None:
+            head.mixture = NIWMixture(FEATURES, self.classes, components, chosen, rank)
+        self.net.classifier = head
 
     def loss(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
         return self.net.classifier.loss(self.net.features(images), labels)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        head = self.net.classifier
-        density = head.log_density(self.net.features(images))
-        density = density.where(head.mixture.seen.view(-1, 1, 1), -torch.inf)
+        mixture = self.net.classifier.mixture
+        density = mixture.log_density(self.net.features(images))
+        density = density.where(mixture.present.view(-1, 1, 1), -torch.inf)
         return density, -density.amax(1) / FEATURES
 
     def flops(self) -> int:
@@ -50,26 +53,27 @@ class Published(Method):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             self.net.features(image)
         per_term = 6 if self.rank is None else 2 * (self.rank + 2)
-        per_pixel = FEATURES * (2 * FEATURES + per_term * self.classes * head.components)
+        per_pixel = FEATURES * (2 * FEATURES + per_term * self.classes * head.mixture.components)
         return counter.get_total_flops() + per_pixel * sensor.height * sensor.width
 
 
-class NIWHead(GMMNIGHead):
+class NIWMixture(ClassMixture):
     """The same statistics and prior, read as NIW posteriors and truncated to diagonal + rank R.
 
-    Each feature's marginal is the NIG head's Student-t, and the E-step uses those marginals.
-    Only ``log_density`` and ``loss`` see the correlations.
+    Each feature's marginal is the NIG's Student-t, and the E-step uses those marginals. Both
+    losses and the prediction come from `log_density`, which has the correlations.
     """
 
-    def __init__(self, rank: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self, features: int, num_classes: int, components: int, config: HeadConfig, rank: int
+    ) -> None:
+        super().__init__(features, num_classes, components, config)
         self.rank = rank
 
-    def posterior(self) -> NIWPosterior:
-        mixture, nig = self.mixture, self.mixture.posterior
+    def niw(self) -> NIWPosterior:
+        nig, matrix = self.posterior, self.matrix.double()
         evidence, mean, _ = nig.moments
-        matrix = mixture.matrix.double()
-        discount = (evidence / mixture.count.clamp_min(1e-300)).view(-1, 1, 1)
+        discount = (evidence / self.count.clamp_min(TINY)).view(-1, 1, 1)
         with torch.device(matrix.device):
             niw = NIWPosterior(
                 len(mean),
@@ -80,17 +84,13 @@ class NIWHead(GMMNIGHead):
                 scale=(2 * nig.prior_beta).diag_embed(),
                 saturation=self.config.saturation,
             )
-        niw.assume(Moments(evidence, mean, discount * matrix @ mixture.scatter @ matrix.T))
+        niw.moments.copy_(Moments(evidence, mean, discount * matrix @ self.scatter @ matrix.T))
         return niw
 
-    def log_density(self, x: Tensor) -> Tensor:
-        points = x.movedim(1, -1)
-        with full_precision(x):
-            z = (
-                points.flatten(0, -2).float() - self.mixture.center
-            ) @ self.mixture.matrix.T.clone()
-            each = self.posterior().predictive(self.rank).log_prob(z, torch.float32)
-        density = each.unflatten(1, (self.num_classes, -1)).logsumexp(2) - math.log(
-            self.components
-        )
-        return density.view(*points.shape[:-1], -1).movedim(-1, 1)
+    def log_density(self, features: Tensor) -> Tensor:
+        with full_precision(features):
+            # The update writes to the matrix before backward reads it.
+            z = (flat(features).float() - self.center) @ self.matrix.T.clone()
+            each = self.niw().predictive(self.rank).log_prob(z, torch.float32)
+        density = each.unflatten(1, (-1, self.components)).logsumexp(2) - math.log(self.components)
+        return unflat(density, features.shape[:1] + features.shape[2:])
