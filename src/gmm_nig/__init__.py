@@ -13,7 +13,13 @@ from .fitting import Summary, fit_temperature
 from .head import GMMNIGHead
 from .losses import discriminative_loss, focal_loss, generative_loss, lovasz_softmax
 from .prediction import Prediction, entropy
+from .saving import load
 from .support.checks import NotFittedError
+from .tools.abstention import Abstention
+from .tools.decomposition import decompose
+from .tools.label_sets import LabelSets
+from .tools.learning import adapt, add_class
+from .tools.novelty import NoveltyMeter
 
 if TYPE_CHECKING:
     from . import metrics
@@ -40,6 +46,7 @@ __all__ = [
     "fit_temperature",
     "focal_loss",
     "generative_loss",
+    "load",
     "lovasz_softmax",
     "metrics",
     "replace_classifier",

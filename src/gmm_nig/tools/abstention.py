@@ -1,16 +1,18 @@
 """Accepting only the points whose error rate can be guaranteed."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .hosts.sources import Groups, Source, Step, Tool, batches, count
-from .uncertainty import Prediction
+from ..prediction import Prediction
+from .source import Groups, Source, Step, head_of, reader_of
+from .tool import Tool
+from .units import count
 
-__all__ = ["Abstention", "candidates", "certify", "shares"]
+__all__ = ["Abstention", "Shares", "candidates", "certify", "shares"]
 
 _STEPS = 16  # candidates for each doubling of 1 − confidence
 _START = 10 * _STEPS  # the index of the candidate 1 − risk
@@ -19,13 +21,13 @@ _START = 10 * _STEPS  # the index of the candidate 1 − risk
 class Abstention(Tool):
     """A confidence threshold above which the error rate is at most `risk`, by Learn-then-Test.
 
-    With a and e the shares of a group's labelled points that are accepted, and accepted but wrong:
+    With a and e the shares of a unit's labelled points that are accepted, and accepted but wrong:
 
         P( E[e] / E[a] ≤ risk ) ≥ probability
 
-    E is over new groups, and P over the groups of `fit`. All must be independent draws of one
-    kind, which the model and head have not seen. A change to either ends the guarantee, and
-    `accept` then raises.
+    E is over new units, and P over those of `fit`. All must be independent draws of one kind, on
+    which neither model nor head was fitted. A change to either ends the guarantee, and `accept`
+    then raises.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
@@ -37,29 +39,57 @@ class Abstention(Tool):
         risk: float = 0.05,
         probability: float = 0.95,
         *,
+        classes: Sequence[int] | None = None,
         step: Step | None = None,
         groups: Groups | None = None,
     ) -> "Abstention":
-        """Find the threshold, or raise a ValueError that says how many groups are needed.
+        """Find the threshold, or raise a ValueError that says how many units are needed.
 
         Args:
             loader, step: As for `Handle.fit`; for a bare head, (features, labels) batches.
-            groups: `groups(batch)` names each scan's or point's place. By default each image, or
-                each batch of points, is a group, which is too hopeful for neighbouring frames.
+            classes: Bound the share of these classes' points that are accepted as another class,
+                such as missed pedestrians. Only the units that have them count.
+            groups: `groups(batch)` names each scan's or point's unit, such as its place. By
+                default a unit is a scan with its near copies.
         """
-        for name, value in ("risk", risk), ("probability", probability):
-            if not 0 < value < 1:
-                raise ValueError(f"Expected a {name} between 0 and 1, received {value}.")
-        thresholds = candidates(risk)
-        accepted, wrong = shares(self.source, loader, thresholds, step, groups)
-        best = certify(accepted, wrong, risk, probability)
+        _check_level("probability", probability)
+        table = shares(self.source, loader, risk, classes, step, groups)
+        try:
+            best = certify(table.accepted, table.wrong, risk, probability, classes is not None)
+        except ValueError as refusal:
+            raise ValueError(
+                f"{refusal} The units were {table.meaning}; groups= names others. "
+                "unguaranteed_threshold(loader, risk) gives what this data alone suggests."
+            ) from None
         self._keep(
             risk=float(risk),
             probability=float(probability),
-            threshold=thresholds[best].item(),
-            accepted=accepted[:, best].mean().item(),
+            classes=classes if classes is None else [int(label) for label in classes],
+            threshold=candidates(risk)[best].item(),
+            accepted=table.kept[best].item(),
+            units=len(table.wrong),
+            unit=table.meaning,
         )
         return self
+
+    def unguaranteed_threshold(
+        self,
+        loader: Iterable[Any],
+        risk: float = 0.05,
+        *,
+        classes: Sequence[int] | None = None,
+        step: Step | None = None,
+        groups: Groups | None = None,
+    ) -> float:
+        """The lowest confidence that meets the risk on this data. New data often exceeds it.
+
+        It is inf if none does. Nothing is kept, and `accept` does not use it. See `fit`.
+        """
+        table = shares(self.source, loader, risk, classes, step, groups, pieces=True)
+        if not len(table.wrong):
+            raise ValueError("Expected labelled points whose risk to measure, received none.")
+        meets = (table.wrong.sum(0) <= risk * table.accepted.sum(0)) & (table.kept > 0)
+        return min(candidates(risk)[meets].tolist(), default=math.inf)
 
     @property
     def threshold(self) -> float:
@@ -71,9 +101,40 @@ class Abstention(Tool):
         """The share of the held-out points that it accepts."""
         return self._current()["accepted"]
 
+    @property
+    def units(self) -> int | None:
+        """How many independent units the guarantee rests on. A state of format 1 does not say."""
+        return self._current()["units"]
+
     def accept(self, out: Prediction) -> Tensor:
-        """The mask of the points to trust, shaped as `out.labels`."""
-        return out.confidence >= self.threshold
+        """The mask of the points to trust, shaped as `out.labels`. Invalid ones are not in it."""
+        return (out.confidence >= self._current(out)["threshold"]) & (out.novelty < math.inf)
+
+    def __repr__(self) -> str:
+        if not (state := self._state):
+            return "Abstention(not fitted)"
+        chosen = state.get("classes")
+        errors = f"classes {chosen} are missed" if chosen else "accepted points are wrong"
+        return (
+            f"Abstention(confidence ≥ {state['threshold']:.4g} accepts {state['accepted']:.0%}; "
+            f"with probability {state['probability']:g}, at most {100 * state['risk']:.3g}% of "
+            f"{errors}{self._basis()})"
+        )
+
+
+class Shares(NamedTuple):
+    """For G units and the T `candidates`.
+
+    Attributes:
+        accepted, wrong: a and e, (G, T). For chosen classes a is 1, and e is the share missed.
+        kept: The mean share of all labelled points that is accepted, (T,).
+        meaning: What was taken as the unit.
+    """
+
+    accepted: Tensor
+    wrong: Tensor
+    kept: Tensor
+    meaning: str
 
 
 def candidates(risk: float) -> Tensor:
@@ -85,32 +146,57 @@ def candidates(risk: float) -> Tensor:
 def shares(
     source: Source,
     loader: Iterable[Any],
-    thresholds: Tensor,
+    risk: float,
+    classes: Sequence[int] | None = None,
     step: Step | None = None,
     groups: Groups | None = None,
-) -> tuple[Tensor, Tensor]:
-    """a and e of each group at each threshold, (G, T)."""
+    pieces: bool = False,
+) -> Shares:
+    """Read the loader once."""
+    _check_level("risk", risk)
+    head, thresholds = head_of(source), candidates(risk)
+    valid = head.readout.valid.nonzero()[:, 0].tolist()
+    if classes is not None and not set() < {int(label) for label in classes} < set(valid):
+        raise ValueError(
+            f"Expected some but not all of the classes {valid[0]} to {valid[-1]}, received "
+            f"{classes}. Pass a list of labels, without ignore_index."
+        )
 
     def cell(out: Prediction, labels: Tensor) -> Tensor:
-        first = torch.bucketize(-out.confidence, -thresholds.to(out.confidence))
-        return 2 * first + (out.labels != labels)
+        """Within a threshold: 0 for a point that does not count, 1 for right and 2 for wrong."""
+        first = 3 * torch.bucketize(-out.confidence, -thresholds.to(out.confidence))
+        if classes is None:
+            return first + 1 + (out.labels != labels)
+        chosen = labels.new_tensor(list(classes))
+        return first + torch.isin(labels, chosen) * (1 + ~torch.isin(out.labels, chosen))
 
-    group, cells, counts = count(source, batches(source, loader, step, groups), cell)
-    table = counts.new_zeros(len(group.unique()), 2 * len(thresholds))
-    table = table.index_put_((group, cells), counts, accumulate=True).unflatten(1, (-1, 2))
-    table = table.cumsum(1).double() / table.sum((1, 2), keepdim=True)
-    return table.sum(2), table[..., 1]
+    counts = count(head, reader_of(source, loader, step, groups), cell, pieces)
+    table = torch.zeros(counts.units, 3 * len(thresholds), dtype=torch.float64)
+    table.index_put_((counts.unit, counts.cell), counts.points.double(), accumulate=True)
+    table = table.view(counts.units, len(thresholds), 3).cumsum_(1)
+    accepted, total = table.sum(2), table[:, -1:, 1:].sum(2)
+    accepted /= accepted[:, -1:].clone()
+    wrong = (table[..., 2] / total)[total[:, 0] > 0]
+    if classes is None:
+        return Shares(accepted, wrong, accepted.mean(0), counts.meaning)
+    meaning = f"those with classes {list(classes)} among {counts.meaning}"
+    return Shares(torch.ones_like(wrong), wrong, accepted.mean(0), meaning)
 
 
-def certify(accepted: Tensor, wrong: Tensor, risk: float, probability: float) -> int:
-    """The index of the laxest of `candidates(risk)` that a and e, (G, T), prove safe."""
-    groups, level = len(accepted), 1 - probability
+def certify(
+    accepted: Tensor, wrong: Tensor, risk: float, probability: float, rising: bool = False
+) -> int:
+    """The index of the laxest of `candidates(risk)` that a and e, (G, T), prove safe.
+
+    If the risk is `rising` with the threshold's laxness, the whole level starts at the strictest.
+    """
+    units, level = len(accepted), 1 - probability
     promise = f"an error rate of at most {risk:.3g} with probability {probability:.4g}"
-    # With fewer, a share `risk` of wholly wrong groups could have been missed by chance.
-    if groups < (least := math.ceil(math.log(level) / math.log1p(-risk))):
+    # With fewer, a share `risk` of wholly wrong units could have been missed by chance.
+    if units < (least := math.ceil(math.log(level) / math.log1p(-risk))):
         raise ValueError(
-            f"Expected at least {least} independent scans or groups to guarantee {promise}, "
-            f"received {groups}. Pass more, or ask for a higher risk or a lower probability."
+            f"Expected at least {least} independent units to guarantee {promise}, "
+            f"received {units}. Pass more, or ask for a higher risk or a lower probability."
         )
     evidence = _log_wealth(wrong - risk * accepted, risk, level)
     # The error rate need not rise with the threshold's laxness, so each is tested, in turn. A
@@ -120,6 +206,8 @@ def certify(accepted: Tensor, wrong: Tensor, risk: float, probability: float) ->
     budget[::_STEPS] = budget[-1] = 1
     budget *= 0.4 * level / budget.sum()
     budget[_START] += 0.6 * level
+    if rising:
+        budget.zero_()[0] = level
     best, held = None, 0.0
     for index, (won, fresh) in enumerate(zip(evidence.tolist(), budget.tolist(), strict=True)):
         held += fresh
@@ -133,20 +221,25 @@ def certify(accepted: Tensor, wrong: Tensor, risk: float, probability: float) ->
     needed = (-budget.log() * (1 - risk) / margin).where(margin > 0, math.inf).min().item()
     remedy = "Even the most confident points err too often: ask for a higher risk."
     if needed < math.inf:
-        remedy = f"It would take about {max(math.ceil(needed), groups + 1)} or more like these."
-    raise ValueError(f"No threshold can guarantee {promise} from {groups} groups. {remedy}")
+        remedy = f"It would take about {max(math.ceil(needed), units + 1)} or more like these."
+    raise ValueError(f"No threshold can guarantee {promise} from {units} units. {remedy}")
+
+
+def _check_level(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise ValueError(f"Expected a {name} between 0 and 1, received {value}.")
 
 
 def _log_wealth(excess: Tensor, risk: float, level: float) -> Tensor:
     """The most that betting against each column of e − risk·a, (G, T), ever wins, (T,).
 
     If its mean is not negative, the wealth reaches 1/δ with probability at most δ (Ville's
-    inequality). Each stake depends on earlier groups alone, and is higher where they agree.
+    inequality). Each stake depends on earlier units alone, and is higher where they agree.
     """
-    groups = len(excess)
+    units = len(excess)
     # A loader may be sorted by place or by weather.
-    excess = excess[torch.randperm(groups, generator=torch.Generator().manual_seed(0))]
+    excess = excess[torch.randperm(units, generator=torch.Generator().manual_seed(0))]
     earlier = torch.cat([torch.full_like(excess[:1], risk), excess[:-1]]).square().cumsum(0)
-    variance = earlier / torch.arange(1, groups + 1).unsqueeze(1)
-    stake = (-2 * math.log(level) / (groups * variance)).sqrt().clamp_max(0.99 / (1 - risk))
+    variance = earlier / torch.arange(1, units + 1).unsqueeze(1)
+    stake = (-2 * math.log(level) / (units * variance)).sqrt().clamp_max(0.99 / (1 - risk))
     return (-stake * excess).log1p().cumsum(0).amax(0)

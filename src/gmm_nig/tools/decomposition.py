@@ -1,28 +1,27 @@
 """Why a point is uncertain: classes overlap there, or the head knows too little."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import kernels
-from .growth import widen
-from .hosts.sources import Source, estimator_of, look
-from .mixture import ClassMixture
-from .points import project
-from .precision import full_precision
+from ..bayes.mixture import ClassMixture
+from ..prediction import entropy
+from ..readout.evidence import tempering
+from .source import Source, head_of, observe
 
 __all__ = ["Decomposition", "decompose"]
 
 _RIVALS = 4  # the most probable classes, whose parameters are taken as uncertain
-_TERMS = 1 << 20
+_TERMS = 1 << 19
 
 
 class Decomposition(NamedTuple):
     """Two non-negative parts of `Prediction.entropy`, in nats, (N,) or (B, *).
 
     Attributes:
-        aleatoric: What would remain if the classes' densities were known.
+        aleatoric: What would remain if the classes' densities were known, and the point trusted.
         epistemic: What more data, or data like this point's, could remove.
     """
 
@@ -32,66 +31,53 @@ class Decomposition(NamedTuple):
 
 @torch.no_grad()
 def decompose(source: Source, /, *args: Any, **kwargs: Any) -> Decomposition:
-    """Split the entropy, in closed form, into H(y | x, θ) and the information I(y; θ | x).
+    """Split H(p), the entropy of the prediction after the fade, in closed form.
 
-    θ is weighted by p(x | θ), since the head normalises averaged densities. With k_c what x would
-    teach about class c, KL(θ_c | x ‖ θ_c), w_c its weight, q the probabilities before any doubt
-    and g the doubt, the estimate from pairwise overlaps is
+    Of the evidence q, only the densities' parameters θ are taken as uncertain: not the logits, the
+    neighbourhoods or the fitted weights. With k_c what x would teach about class c,
+    KL(θ_c | x ‖ θ_c), and w_c the density's weight after the scan's gate, pairwise overlaps give
 
-        aleatoric = (1 − g)·Σ_c q_c·log(1 + Σ_{j≠c} o_c·o_j·q_j / q_c),   o = exp(−w²·k / 2)
+        H(y | x, θ) ≈ Σ_c q_c·log(1 + Σ_{j≠c} o_c·o_j·q_j / q_c),      o = exp(−w²·k / 2)
+        aleatoric = trust·H(y | x, θ)·min(1, H(p) / H(q))
 
-    which lies between 0 and H(q) ≤ H(p), and is right to first order in k. The rest is epistemic,
-    and so is all that doubt about a far point or an unfamiliar scan adds.
+    The first lies between 0 and H(q), and is right to first order in k. The rest of H(p) is
+    epistemic: the information I(y; θ | x), and at least the share 1 − trust that the fade took.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
         args, kwargs: Those of its `predict`. With none, the model's latest forward pass.
     """
-    estimator = estimator_of(source)
-    seen, head = look(source, *args, **kwargs), estimator.head
-    out, readout = estimator.pointwise(seen.features, seen.host_logits), head.readout()
-    host = widen(head, seen.features, seen.host_logits) if head.hosted else None
-    sure = readout._replace(gate=readout.gate * readout.gate.new_tensor([0, 1, 1]))
-    q = kernels.predict(seen.features, head.mixture.density(head.projection), sure, host)[1]
-    temperature = torch.ones((), device=q.device)
-    if estimator.softens(seen.features):
-        temperature = estimator.drift.temperature(out, head.calibration)
-        out = estimator.drift.soften(out, head.calibration)
-    temperature = temperature.view(-1, *[1] * (q.ndim - 2)).expand_as(out.novelty)
-    ceiling, slope, threshold = readout.gate
-    doubt = (ceiling * torch.sigmoid(slope * (out.novelty - threshold))).flatten()
-    uniform = (readout.seen if host is None else head.valid).double()
-    weight = (readout.weight * readout.seen).square()
+    (features, host_logits, layout), device = observe(source, *args, **kwargs)
+    head = head_of(source)
+    out, logits = head.predict(features, host_logits, layout), head.logits(features, host_logits)
+    mixture, evidence = head.mixture, head.readout.evidence
+    reading = head.readout.read(mixture, features, logits, layout)
+    gate = layout.spread(head.readout.trust.gate(reading.signs)).unsqueeze(1)
+    base = evidence.alone if logits is None else evidence.base[1]
+    # An added class's logit is itself made of its density.
+    added = torch.arange(head.num_classes, device=head.device) >= head.linear.outputs
+    inside = tempering(mixture.width) * added * (logits is not None)
 
-    x, q = (t.movedim(1, -1).flatten(0, -2) for t in (project(seen.features, head.projection), q))
-    share = torch.zeros_like(doubt)
-    size = max(1, _TERMS // (_RIVALS * head.components * head.width))
-    columns = (t.split(size) for t in (share, x, q, doubt, temperature.flatten()))
-    for target, x, q, g, t in zip(*columns, strict=True):
-        rivals = q.topk(min(_RIVALS, q.shape[1])).indices
-        gain = weight[rivals] * _information(head.mixture, x, rivals)
-        overlap = torch.ones_like(q).scatter(1, rivals, (-gain / 2).exp().to(q)).double()
-        q, g = q.double(), g.double().unsqueeze(1)
-        p = ((1 - g) * q + g * uniform / uniform.sum()) ** (1 / t.double().unsqueeze(1))
-        # In float64 the ratio's rounding cannot lift it above 1 in float32.
-        ratio = (1 - g[:, 0]) * _equivocation(q, overlap) / _equivocation(p, torch.ones_like(p))
-        target.copy_(ratio.float())
-    # A point with no finite density is wholly unknown; one with no entropy has none to split.
-    share = share.view_as(out.entropy).nan_to_num(0).where(out.novelty.isfinite(), 0)
-    return Decomposition(share * out.entropy, (1 - share) * out.entropy)
+    information, share = _information(mixture), torch.empty_like(out.entropy).flatten()
+    size = max(1, _TERMS // max(_RIVALS * mixture.components * mixture.width, head.num_classes))
+    columns = share, reading.terms.z, reading.log_q, gate, out.entropy.flatten()
+    for target, z, log_q, s, total in zip(*(t.split(size) for t in columns), strict=True):
+        rivals = log_q.topk(min(_RIVALS, head.num_classes)).indices
+        weight = s * evidence.density_weight[rivals] + (1 - s) * base + inside[rivals]
+        gain = (weight * mixture.present[rivals]).square() * information(z, rivals)
+        q = log_q.double().softmax(1)
+        overlap = torch.ones_like(q).scatter(1, rivals, (-gain / 2).exp().to(q))
+        others = (q * overlap).sum(1, keepdim=True) - q * overlap
+        known = (q * (overlap * others / q.clamp_min(1e-300)).log1p()).sum(1)
+        target.copy_(known / entropy(q).maximum(total))
+    share = share.view(layout.shape).nan_to_num(0).clamp(0, 1) * out.trust
+    return Decomposition((share * out.entropy).to(device), ((1 - share) * out.entropy).to(device))
 
 
-def _equivocation(p: Tensor, overlap: Tensor) -> Tensor:
-    """Σ_c p_c·log(1 + Σ_{j≠c} o_c·o_j·p_j / p_c), for (N, C); the entropy where all o are 1."""
-    p = p / p.sum(1, keepdim=True)
-    others = (p * overlap) @ (1 - torch.eye(p.shape[1], dtype=p.dtype, device=p.device))
-    return (p * (overlap * others / p.clamp_min(1e-300)).log1p()).sum(1)
+def _information(mixture: ClassMixture) -> Callable[[Tensor, Tensor], Tensor]:
+    """The function that gives k of whitened points, (N, D), for some classes of each, (N, R).
 
-
-def _information(mixture: ClassMixture, x: Tensor, classes: Tensor) -> Tensor:
-    """k of points, (N, D), for some classes of each, (N, R).
-
-    For one component and dimension, with t² = κ(x − μ)² / (2β(κ + 1)), the NIG posterior moves by
+    For one component and dimension, with t² = κ(z − μ)² / (2β(κ + 1)), the NIG posterior moves by
 
         mean:      ½·log(1 + 1/κ) − 1/(2κ + 2) + (α + ½)/(κ + 1) · t²/(1 + t²)
         variance:  α·(eʸ − 1 − y) + about 1/(16α(α + ⅓)),    y = log((1 + 1/(2α)) / (1 + t²))
@@ -103,17 +89,22 @@ def _information(mixture: ClassMixture, x: Tensor, classes: Tensor) -> Tensor:
     alpha, kappa = posterior.alpha, posterior.kappa
     open_share = alpha / (posterior.prior_alpha + posterior.count / 2)
     least = (kappa.reciprocal().log1p() - 1 / (kappa + 1)) / 2
-    least = x.shape[1] * (least + open_share / (16 * alpha * (alpha + 1 / 3)))
+    least = mixture.width * (least + open_share / (16 * alpha * (alpha + 1 / 3)))
     factors = least, (alpha + 0.5) / (kappa + 1), open_share * alpha, (0.5 / alpha).log1p()
-    loc, scale, exponent, offset, least, pull, stretch, centre = (
-        part.to(mixture.loc).unflatten(0, (mixture.num_classes, -1))[classes]
+    parts = [
+        part.to(mixture.loc).unflatten(0, (mixture.num_classes, -1))
         for part in (*mixture.density().components, *factors)
-    )
-    with full_precision(x):
-        z = (x.float() - mixture.center) @ mixture.matrix.T
-    squares = loc.sub_(z[:, None, None]).mul_(scale).square_()
-    tails = squares.log1p()
-    responsibility = (offset - exponent * tails.sum(-1)).softmax(-1)
-    y = tails.neg_().add_(centre.unsqueeze(-1))
-    gain = least + pull * squares.div_(1 + squares).sum(-1) + stretch * y.expm1().sub_(y).sum(-1)
-    return (responsibility.square() * gain).sum(-1)
+    ]
+
+    def information(z: Tensor, classes: Tensor) -> Tensor:
+        loc, scale, exponent, offset, least, pull, stretch, centre = (
+            part.index_select(0, classes.flatten()).unflatten(0, classes.shape) for part in parts
+        )
+        ratios = loc.sub_(z[:, None, None]).mul_(scale).square_().add_(1).reciprocal_()
+        # Both lines need only the sums of 1/(1 + t²) and of its logarithm over the dimensions.
+        total, tails, width = ratios.sum(-1), -ratios.log_().sum(-1), mixture.width
+        variance = centre.exp() * total - width * (1 + centre) + tails
+        gain = least + pull * (width - total) + stretch * variance.relu()
+        return ((offset - exponent * tails).softmax(-1).square() * gain).sum(-1)
+
+    return information

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .hosts.sources import Groups, Step, Tool, batches, count, estimator_of
-from .uncertainty import Prediction
+from ..prediction import Prediction
+from .source import Groups, Step, head_of, reader_of
+from .tool import Tool
+from .units import count
 
 __all__ = ["LabelSets"]
 
@@ -16,13 +18,13 @@ __all__ = ["LabelSets"]
 class LabelSets(Tool):
     """For each point, the classes that cannot be ruled out, by conformal risk control.
 
-    Class c is in the set where p_c ≥ t_c. With m_g(t) the share of group g's points of class c
-    that t misses, in the n groups that have the class, t_c is the highest threshold with
+    Class c is in the set where p_c ≥ t_c. With m_g(t) the share of unit g's points of class c
+    that t misses, in the n units that have the class, t_c is the highest threshold with
 
         (1 + Σ_g m_g(t)) / (1 + n) ≤ 1 − coverage
 
-    In a new group that has the class, the expected share of its points covered is then at least
-    `coverage`. A class in too few groups cannot be ruled out anywhere: see `unproven`.
+    In a new unit that has the class, the expected share of its points covered is then at least
+    `coverage`. A class in too few units cannot be ruled out anywhere: see `unproven`.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
@@ -39,7 +41,7 @@ class LabelSets(Tool):
         """Find the thresholds. The other arguments are those of `Abstention.fit`."""
         if not 0 < coverage < 1:
             raise ValueError(f"Expected a coverage between 0 and 1, received {coverage}.")
-        head = estimator_of(self.source).head
+        head = head_of(self.source)
         grid = torch.cat([torch.zeros(1), torch.arange(-20, 12, 1 / 16).sigmoid()]).float()
         classes, size = head.num_classes, len(grid)
 
@@ -47,35 +49,53 @@ class LabelSets(Tool):
             own = out.probs.gather(1, labels.unsqueeze(1)).squeeze(1).contiguous()
             return labels * size + torch.bucketize(own, grid.to(own), right=True) - 1
 
-        group, cells, counts = count(self.source, batches(self.source, loader, step, groups), cell)
-        pairs, pair = (group * classes + cells // size).unique(return_inverse=True)
+        counts = count(head, reader_of(self.source, loader, step, groups), cell)
+        pairs, pair = (counts.unit * classes + counts.cell // size).unique(return_inverse=True)
         present = (pairs % classes).bincount(minlength=classes)
         least = math.ceil(coverage / (1 - coverage) - 1e-9)
         if present.max() < least:
             raise ValueError(
-                f"Expected a class in at least {least} independent scans or groups for a coverage "
-                f"of {coverage:.4g}, received at most {int(present.max())}. Pass more, or ask for "
-                "less."
+                f"Expected a class in at least {least} independent units for a coverage of "
+                f"{coverage:.4g}, received at most {int(present.max())}. Pass more, or ask for "
+                f"less. The units were {counts.meaning}; groups= names others."
             )
-        mass = counts / pair.bincount(counts.double())[pair]
-        mass = cells.bincount(mass, minlength=classes * size).view(classes, size)
+        mass = counts.points / pair.bincount(counts.points.double())[pair]
+        mass = counts.cell.bincount(mass, minlength=classes * size).view(classes, size)
         # The points in cell j are missed by every threshold after j.
         allowed = (1 - coverage) * (1 + present) - 1 + 1e-9
         thresholds = grid[(mass.cumsum(1)[:, :-1] <= allowed.unsqueeze(1)).sum(1)]
-        valid = head.valid.cpu()
+        valid = head.readout.valid.cpu()
         self._keep(
             coverage=float(coverage),
             thresholds=thresholds.where(valid, math.inf),
             unproven=(valid & (present < least)).nonzero()[:, 0].tolist(),
+            units=counts.units,
+            unit=counts.meaning,
         )
         return self
 
     @property
     def unproven(self) -> list[int]:
-        """The classes that were in too few groups, and so are in every set."""
+        """The classes that were in too few units, and so are in every set."""
         return self._current()["unproven"]
 
+    @property
+    def units(self) -> int | None:
+        """How many independent units were read. A class rests on those that have it."""
+        return self._current()["units"]
+
     def contain(self, out: Prediction) -> Tensor:
-        """Whether each class is in each point's set, shaped as `out.probs`."""
-        thresholds = self._current()["thresholds"].to(out.probs.device)
-        return out.probs >= thresholds.view(-1, *[1] * (out.probs.ndim - 2))
+        """Whether each class is in each point's set, shaped as `out.probs`.
+
+        At an invalid point no class can be ruled out.
+        """
+        self._current(out)
+        probs = out.probs.movedim(out.class_axis, -1)
+        probs = probs.where(out.novelty.unsqueeze(-1) < math.inf, 1)
+        return (probs >= self._constant("thresholds", probs.device)).movedim(-1, out.class_axis)
+
+    def __repr__(self) -> str:
+        if not (state := self._state):
+            return "LabelSets(not fitted)"
+        unproven = f"; unproven: {state['unproven']}" if state["unproven"] else ""
+        return f"LabelSets({100 * state['coverage']:.4g}% of each class{unproven}{self._basis()})"

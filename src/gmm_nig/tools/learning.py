@@ -2,20 +2,30 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from . import distributed
-from .growth import resize, tempering, usual_bias
-from .head import _GAIN, GMMNIGHead
-from .hosts.sources import Groups, Source, Step, batches, estimator_of
-from .mixture import ClassMixture
-from .moments import Moments
-from .points import project
-from .sample import Points, Sample
+from .. import kernels
+from ..bayes.mixture import ClassMixture
+from ..bayes.moments import Moments
+from ..fitting.fit import WITNESSES, sketch
+from ..fitting.reader import Pass
+from ..fitting.sample import Sample, collect
+from ..fitting.trust import Scored
+from ..head import GMMNIGHead
+from ..readout import Terms
+from ..readout.evidence import tempering
+from ..readout.trust import NEVER
+from ..state.loading import grow
+from ..support.checks import describe
+from ..support.collectives import Ranks
+from ..support.layout import Layout
+from .source import Groups, Source, Step, head_of, reader_of
 
 __all__ = ["adapt", "add_class"]
 
@@ -50,21 +60,31 @@ def add_class(
     if isinstance(examples, Tensor):
         if source is not head or examples.ndim != 2:
             raise ValueError(
-                f"Expected (inputs, mask) batches, received a tensor of shape "
-                f"{tuple(examples.shape)}. For one scan pass [(scan, mask)]."
+                f"Expected (inputs, mask) batches, received {describe(examples)}. For one scan "
+                "pass [(scan, mask)]."
             )
         examples = [(examples, torch.ones(len(examples), dtype=torch.bool))]
-    correlation = head.config.scan_correlation
-    sample = Sample(head.in_features, 1, -1, host=False, correlation=correlation, sync=head.sync)
-    for batch in batches(source, examples, step, groups, mask=True):
-        sample.add(batch.features, batch.labels - 1, batch.groups, None)
-    if distributed.placement(head.sync)[1] == 1 and not sample.tally.any():
-        raise ValueError("Expected points of the new class, received none. Check the masks.")
-    points = sample.finish()
+    reader = reader_of(source, examples, step, groups)
+
+    def run(batch: Any, _: Any) -> tuple[Pass, Any, Any]:
+        observed, mask, named = reader.run(batch, None)
+        if getattr(mask, "dtype", None) != torch.bool:
+            raise ValueError(
+                f"Expected a boolean mask, received {getattr(mask, 'dtype', describe(mask))}. "
+                "Pass labels == the new class's id."
+            )
+        return observed, mask, named
+
+    marked = replace(reader, run=run, linear=lambda *_: None, num_classes=2, ignore_index=0)
+    sample = collect(marked, head.in_features, head.config.scan_correlation)
     label = head.num_classes + (head.num_classes == head.ignore_index)
-    resize(head, label + 1, head.added + label + 1 - head.num_classes)
-    tally = torch.nn.functional.pad(sample.tally, (label, 0))
-    _learn(head, points._replace(labels=points.labels + label), tally, math.inf, odds)
+    with _changing(source) as twin:
+        grow(twin, label + 1 - head.linear.outputs)
+        counts = nn.functional.pad(sample.counts[:, 1:], (label, 0))
+        _introduce(twin, counts[0] > 0, odds)
+        _update(
+            twin.mixture, sample.points.features, sample.points.labels * label, counts, math.inf
+        )
     return label
 
 
@@ -76,10 +96,11 @@ def adapt(
     step: Step | None = None,
     groups: Groups | None = None,
 ) -> None:
-    """Move the classes that a few labelled scans hold towards how they look there.
+    """Move the classes that a few labelled scans hold to where they lie in a new place.
 
-    The whitening, the prior and the other classes' statistics stay as they are. A host's logits
+    The whitening, the prior and the other classes' statistics stay as they are. A model's logits
     know only the past, so they yield to the density by the new scans' share of the evidence.
+    Drift is then measured from the new place, so a distant old one is faded.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
@@ -91,79 +112,138 @@ def adapt(
     head = _learner(source)
     if not memory > 0:
         raise ValueError(f"Expected a memory above 0, received {memory}.")
-    sample = head.new_sample(host=False)
-    for batch in batches(source, loader, step, groups):
-        sample.add(batch.features, batch.labels, batch.groups, None)
-    points, past = sample.finish(), head.mixture.evidence.cpu().clamp_max(memory)
-    fresh = head.mixture.average(sample.tally[1] / (sample.tally[1] + past).clamp_min(1e-300))
-    _learn(head, points, sample.tally, memory, _ODDS)
-    if head.hosted and head.config.scaling:
-        _trust_density(head, fresh)
+    reader = reader_of(source, loader, step, groups)
+    sample = collect(reader, head.in_features, head.config.scan_correlation)
+    points, counts = sample.points, sample.counts
+    if not points.known.all():
+        raise ValueError(
+            "Expected labels in every batch, received one without. For unlabelled scans call fit."
+        )
+    with _changing(source) as twin:
+        mixture, past = twin.mixture, twin.mixture.evidence.clamp_max(memory)
+        fresh = mixture.average(counts[1] / (counts[1] + past).clamp_min(1e-300))
+        _introduce(twin, (counts[0] > 0) & ~mixture.present, _ODDS)
+        _update(mixture, points.features, points.labels, counts, memory)
+        if points.around is not None:
+            _lean_on_density(twin, fresh)
+        _recentre(twin, sample)
+        some = torch.arange(WITNESSES // 2) * len(points.labels) // (WITNESSES // 2)
+        twin.witnesses[:WITNESSES:2] = sketch(points.features[some])
 
 
 def _learner(source: Source) -> GMMNIGHead:
-    head = estimator_of(source).head
-    if not head.config.density:
+    if not (head := head_of(source)).config.density:
         raise ValueError("Expected a head that uses its density, received density=False.")
     return head
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
-def _learn(head: GMMNIGHead, points: Points, tally: Tensor, memory: float, odds: float) -> None:
-    """Update the statistics, and give each class that had none a typical class's calibration."""
-    mixture = copy.deepcopy(head.mixture).cpu()
-    share = (mixture.points / mixture.points.sum()).to(head.bias)
-    first = ((tally[0] > 0) & ~mixture.seen).to(share.device)
-    x = project(points.features, None if head.projection is None else head.projection.cpu())
-    for label in points.labels.unique().tolist():
-        _conjugate_update(mixture, label, x[points.labels == label], tally[:, label], memory)
-    head.mixture.load_state_dict(mixture.state_dict())
-
-    # A host that has a logit for the class already knows how likely it is.
-    known = torch.arange(head.num_classes, device=share.device) < head.num_classes - head.added
-    first &= ~(known & head.hosted)
-    fitted, prior = head.calibration, math.log(odds)
-    for weight in fitted.weight, fitted.host_weight:
-        weight[first] = (share * weight).sum()
-    for bias, shift in (fitted.bias, prior), (head.bias, prior / _GAIN):
-        bias[first] = usual_bias(head, bias, share > 0) + shift
-    if distributed.placement(head.sync)[1] > 1:
-        distributed.adopt_first(head)
+@contextmanager
+def _changing(source: Source) -> Iterator[GMMNIGHead]:
+    """A copy of the head on the CPU, whose state the source takes if nothing fails."""
+    head = head_of(source)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield (twin := copy.deepcopy(head).cpu())
+        Ranks.of(head.sync, head.device).adopt_first(twin)
+        state = source.state_dict() | twin.state_dict()
+        # New tensors, so that an earlier state dict keeps its own.
+        grow(head, len(twin.linear.odds))
+        head.witnesses = head.witnesses.clone()
+        source.load_state_dict(state)
 
 
-def _trust_density(head: GMMNIGHead, share: float) -> None:
-    """Move the calibration part of the way to Bayes' rule on the tempered density alone."""
-    fitted, own = head.calibration, slice(head.num_classes - head.added)
-    counts = head.mixture.points[own].clamp_min(1).to(fitted.bias)
-    fitted.weight.lerp_(fitted.weight.clamp_min(tempering(head.width)), share)
-    fitted.host_weight.mul_(1 - share)
-    target = fitted.bias.clone()
-    target[own] = (counts / counts.max()).log()
-    # An added class keeps its odds against the others.
-    target[own.stop :] += (target - fitted.bias)[own][head.mixture.seen[own]].mean()
-    fitted.bias.lerp_(target, share)
+def _introduce(head: GMMNIGHead, first: Tensor, odds: float) -> None:
+    """Give classes that have no statistics yet, (C,), a usual class's weights, and their odds."""
+    evidence, mixture, prior = head.readout.evidence, head.mixture, math.log(odds)
+    if not first.any():
+        return
+    for weight in evidence.model_weight, evidence.density_weight:
+        weight[first] = mixture.average(weight)
+    head.linear.odds[first[head.linear.outputs :]] = prior
+    evidence.log_frequency[first] = evidence.log_frequency[mixture.present].max() + prior
+    # Logits hold the odds where there are any. Otherwise the biases hold the class frequencies.
+    biases, has_logits = evidence.bias[mixture.present], head.hosted or head.status.trained
+    evidence.bias[first] = biases.mean() if has_logits else biases.max() + prior
 
 
-def _conjugate_update(
-    mixture: ClassMixture, label: int, x: Tensor, tally: Tensor, memory: float
+def _update(
+    mixture: ClassMixture, features: Tensor, labels: Tensor, counts: Tensor, memory: float
 ) -> None:
-    """EM for one class, in which its past and the points, (N, D), weigh as their evidence does."""
-    k, (points, evidence) = mixture.components, tally.tolist()
-    rows, past = slice(label * k, (label + 1) * k), min(float(mixture.evidence[label]), memory)
-    old = Moments(*(part[rows].clone() for part in mixture.moments))
-    # The counts go on summing to a number of points, as streaming updates expect.
-    unit = (old.count.sum() + points) / (past + evidence)
-    old.scale_((unit * past / old.count.sum().clamp_min(1e-300)).expand(k))
-    mixture.points[label] += points
+    """EM, in which each class's past and its points weigh as their evidence, counts[1], does.
+
+    The points, (N, F), are sorted by class.
+    """
+    k, past = mixture.components, mixture.evidence.clamp_max(memory).tolist()
+    old = Moments(*(part.clone() for part in mixture.moments))
+    classes, sizes = labels.unique_consecutive(return_counts=True)
+    xs = mixture.project(features).split(sizes.tolist())
+    mixture.points += counts[0]
     for step in range(_EM_STEPS, 0, -1):
-        shares = mixture.assign(x[None], torch.ones(1, len(x)), slice(label, label + 1))[0]
-        if step == 1 and not past:
-            # A few points cannot place K means, so at first the components share them all.
-            shares = shares.lerp(torch.tensor(1 / k), _FEW / (_FEW + len(x)))
-        merged = old.merge(Moments.of(x, shares * (unit * evidence / len(x)), full=True))
-        for buffer, value in zip(mixture.moments, merged, strict=True):
-            buffer[rows] = value
-        # A point that is shared tells each component its all: Kish's effective sample size.
-        mixture.evidence[label] = past + evidence / (1 if past else shares.square().sum(1).mean())
+        for c, x in zip(classes.tolist(), xs, strict=True):
+            rows, (points, evidence) = slice(c * k, (c + 1) * k), counts[:, c].tolist()
+            own, ones = Moments(*(part[rows].clone() for part in old)), x.new_ones(1, len(x))
+            # The counts go on summing to a number of points, as streaming updates expect.
+            unit = (own.count.sum() + points) / (past[c] + evidence)
+            own.scale_((unit * past[c] / own.count.sum().clamp_min(1e-300)).expand(k))
+            shares = mixture.em.assign(mixture.score(x[None], ones, slice(c, c + 1)), ones)[0]
+            if step == 1 and not past[c]:
+                # A few points cannot place K means, so at first the components share them all.
+                shares = shares.lerp(shares.new_tensor(1 / k), _FEW / (_FEW + len(x)))
+            own.merge_(Moments.of(x, shares * (unit * evidence / len(x)), full=True))
+            Moments(*(part[rows] for part in mixture.moments)).copy_(own)
+            # A point that is shared tells each component its all: Kish's effective sample size.
+            sharing = 1 if past[c] else shares.square().sum(1).mean()
+            mixture.evidence[c] = past[c] + evidence / sharing
         mixture.infer()
+
+
+def _lean_on_density(head: GMMNIGHead, share: float) -> None:
+    """Move the evidence part of the way to Bayes' rule on the tempered density alone."""
+    evidence, mixture, own = head.readout.evidence, head.mixture, head.linear.outputs
+    if not head.readout.trust.validated:  # the base was in use
+        evidence.model_weight.fill_(evidence.base[0])
+        evidence.density_weight.fill_(evidence.base[1])
+        evidence.context_weight.copy_(evidence.base[2:])
+        evidence.bias.zero_()
+        evidence.correction.zero_()
+    counts = mixture.points[:own].clamp_min(1)
+    evidence.bias.lerp_(
+        torch.cat([(counts / counts.max()).log().float(), head.linear.odds]), share
+    )
+    weight = evidence.density_weight
+    weight.lerp_(weight.clamp_min(tempering(mixture.width)), share)
+    for weight in evidence.model_weight, evidence.context_weight, evidence.correction:
+        weight.mul_(1 - share)
+    # The right class need no longer be among the model's likeliest.
+    head.readout.shortlist = head.num_classes
+    head.status.set(shortlist=head.num_classes)
+
+
+def _recentre(head: GMMNIGHead, sample: Sample) -> None:
+    """Make these scans the ordinary ones, to which the evidence applies unfaded."""
+    mixture, trust, rows = head.mixture, head.readout.trust, sample.scans
+    present, real = mixture.present & head.readout.valid, torch.ones_like(rows.labels).bool()
+    density = kernels.class_log_density(rows.features, mixture.density())
+    z, layout = mixture.whiten(rows.features), Layout(real.shape, 1).with_scans(rows.scans)
+    terms = Terms.of(z, density, present, real, rows.around, head.readout.shortlist)
+    median, high = terms.surprise.quantile(z.new_tensor([0.5, 0.9]))
+    trust.typical.clamp_(min=median)
+    trust.spread.clamp_(min=high - median)
+
+    mean, count = trust.residuals(terms, mixture.class_means(), present, layout)
+    total = count.sum().clamp_min(1)
+    step = count @ mean / total - trust.center
+    # James and Stein: a mean over few points moves the centre only as far as it beats chance.
+    step *= (1 - 1 / (total * step.square().mean())).relu()
+    trust.center += step
+    signs = Scored(rows, terms, layout, (mean, count), count).signs(trust)
+    # So does every scan that is nearer to the new centre than to the old.
+    shift = signs.shift.max().maximum(step.square().mean() / 4)
+    if trust.validated == 0 and terms.model is None:  # the base was in use
+        evidence = head.readout.evidence
+        evidence.density_weight.fill_(evidence.alone)
+        evidence.bias.copy_(evidence.log_frequency)
+        evidence.correction.zero_()
+    trust.validated.clamp_(min=NEVER if terms.model is None else shift)
+    trust.limits[1:].clamp_(min=torch.stack([shift, signs.level.max()]))
+    trust.usual.clamp_(min=signs.stacked().median(0).values)
+    head.status.set(calibrated=1)  # so that training resets all this
