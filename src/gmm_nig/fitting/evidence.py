@@ -77,12 +77,14 @@ def fit_evidence(
         for held in fold.unique() if len(fold.unique()) > 1 else ():
             rest = problem.select(fold != held)
             tempered[:, fold == held] *= temperature(rest, rest.terms[0])
+        evidence.temperature.copy_(1 / temperature(problem, stacked[0]))
         probs = {"softmax": terms.model.softmax(1), "temperature": probabilities(tempered)}
         if cause := _absurdity(terms.model.argmax(1), labels, weights, len(present)):
             warnings.warn(cause[0], stacklevel=2)
             notes.append(cause[0])
             fits &= cause[1]
     scales, logits = base.clone(), problem.scaled(base[slots])
+    evidence.correction.zero_()
     evidence.bias.copy_(evidence.log_frequency * alone)
     if fits:
         fitted, logits, shares = validate(problem, fold, base[slots], config.class_biases)

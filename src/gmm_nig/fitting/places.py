@@ -101,20 +101,16 @@ def find_places(sample: Sample, mixture: ClassMixture) -> Places:
     some = signatures(sample.scans.select(torch.isin(sample.scans.groups, anchors)), anchors)
     apart, count = _count(*some.distances(some))
 
-    # Each next seed is the scan that is farthest from the others.
-    seeds = [int(apart.sum(1).argmax())]
-    while len(seeds) < min(max(int(count), 2), len(anchors)):
-        seeds.append(int(apart[seeds].amin(0).index_fill(0, torch.tensor(seeds), -1).argmax()))
+    clusters = min(max(round(count), 2), len(anchors))
     names = torch.cat([anchors, sample.points.groups]).unique()
-    raw, noise = signatures(sample.points, names).distances(
-        Signatures(some.means[seeds], some.counts[seeds], some.variance)
-    )
-    cluster = (raw - noise).nan_to_num(torch.inf).argmin(1)
-    cluster[torch.searchsorted(names, anchors)] = (apart - torch.eye(len(apart)))[seeds].argmin(0)
+    raw, noise = signatures(sample.points, names).distances(some)
+    nearest = (raw - noise).nan_to_num(torch.inf).argmin(1)
+    nearest[torch.searchsorted(names, anchors)] = torch.arange(len(anchors))
+    cluster = _ward(apart, clusters)[nearest]
 
     index = torch.searchsorted(names, sample.points.groups)
-    mass, load = cluster[index].bincount(sample.weights, len(seeds)), torch.zeros(_FOLDS)
-    folds = torch.zeros(len(seeds), dtype=torch.int64)
+    mass, load = cluster[index].bincount(sample.weights, clusters), torch.zeros(_FOLDS)
+    folds = torch.zeros(clusters, dtype=torch.int64)
     for each in mass.argsort(descending=True, stable=True):
         folds[each] = load.argmin()
         load[folds[each]] += mass[each]
@@ -124,6 +120,20 @@ def find_places(sample: Sample, mixture: ClassMixture) -> Places:
     spans = spans.new_zeros(mixture.num_classes, _FOLDS).index_add(0, sample.points.labels, spans)
     confined = sample.counts[0] @ ((spans > 0).sum(1) < 2).double()
     return places if 2 * confined < sample.counts[0].sum() else Places(1, nothing, nothing)
+
+
+def _ward(apart: Tensor, clusters: int) -> Tensor:
+    """Each group's cluster by Ward's linkage, from squared distances, (G, G)."""
+    cost = apart.clone().fill_diagonal_(torch.inf)
+    cluster, size = torch.arange(len(cost)), torch.ones_like(cost[0])
+    for _ in range(len(cost) - clusters):
+        a, b = divmod(int(cost.argmin()), len(cost))
+        merged = (size + size[a]) * cost[a] + (size + size[b]) * cost[b] - size * cost[a, b]
+        cost[a] = cost[:, a] = merged / (size + size[a] + size[b])
+        cost[b] = cost[:, b] = torch.inf
+        size[a] += size[b]
+        cluster[cluster == b] = a
+    return cluster.unique(return_inverse=True)[1]
 
 
 def _count(raw: Tensor, noise: Tensor) -> tuple[Tensor, float]:

@@ -1,7 +1,7 @@
 """The one way in which a loader becomes checked features, labels, scans and groups."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from operator import length_hint
 from typing import Any, NamedTuple
@@ -84,6 +84,7 @@ class Reader:
     max_batches: int | None = None
     title: str | None = None
     _scans: int = 0
+    _autocast: bool = field(default_factory=lambda: torch.is_autocast_enabled("cpu"))
 
     def __iter__(self) -> Iterator[Batch]:
         from tqdm.auto import tqdm
@@ -108,7 +109,7 @@ class Reader:
     def read(self, raw: Any, change: Change | None = None) -> Batch:
         """Run and check one batch."""
         named = None if self.groups is None else self.groups(raw)
-        (features, host_logits, layout), labels, own = self.run(raw, change)
+        (features, host_logits, layout), labels, own = self._run(raw, change)
         with torch.no_grad():
             features, logits = features.detach(), self.linear(features, host_logits)
         named, device = own if named is None else named, features.device
@@ -130,6 +131,11 @@ class Reader:
             labels = labels.where(usable, self.num_classes)
         groups = scans if named is None else named
         return Batch(Pass(features, host_logits, layout), logits, real, labels, scans, groups)
+
+    def _run(self, raw: Any, change: Change | None) -> tuple[Pass, Any, Any]:
+        """A fit switches the CPU's autocast off, but the model runs as its user set it up."""
+        with torch.autocast("cpu", torch.get_autocast_dtype("cpu"), self._autocast):
+            return self.run(raw, change)
 
 
 def feature_reader(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..bayes.mixture import ClassMixture
 from ..readout.terms import LOG_FLOOR, SMOOTHING
 from ..support.points import rows as rows_at
 from ..support.trees import map_tensors
@@ -34,14 +35,16 @@ class Rehearsal(NamedTuple):
     how: str
 
 
-def rehearse(sample: Sample, reader: Reader, disturb: Disturb | None) -> Rehearsal:
+def rehearse(
+    sample: Sample, reader: Reader, mixture: ClassMixture, disturb: Disturb | None
+) -> Rehearsal:
     """Disturb the model's input, or the features where there is no model or it takes no floats."""
     parts, how = list(_passes(sample, reader, disturb)), "input"
     empty = [column[:0] for column in (*sample.scans, sample.scans.model)]
     own = [torch.cat(column) for column in zip(empty, *parts, strict=True)]
     table = [torch.cat(column) for column in zip(*reader.ranks.each(own), strict=True)]
     if not len(table[0]):
-        table, how = _with_disturbed_features(sample.scans), "features"
+        table, how = _with_disturbed_features(sample.scans, mixture), "features"
     return Rehearsal(Rows(*table[:-1]), table[-1], how)
 
 
@@ -134,15 +137,17 @@ def _replayed(replay: Replay, raw: Any, reader: Reader, repeat: int) -> Any:
     return None if torch.equal(features, replay.rows.features) else batch
 
 
-def _with_disturbed_features(rows: Rows) -> list[Tensor]:
-    """The logits follow the features by their least-squares map."""
+def _with_disturbed_features(rows: Rows, mixture: ClassMixture) -> list[Tensor]:
+    """Disturbed where they are whitened. The logits follow by their least-squares map."""
     names, scans = rows.scans.unique(return_inverse=True)
     per_scan = max(len(scans) // len(names), 1)
     source = torch.arange(REHEARSED_SCANS) % len(names)
     index = torch.cat([(scans == scan).nonzero()[: 2 * per_scan, 0] for scan in source])
     passes = torch.repeat_interleave(scans.bincount()[source].clamp_max(2 * per_scan))
     clean = rows.select(index)
-    features = disturbance(torch.arange(REHEARSED_SCANS), passes)(clean.features)
+    z = mixture.whiten(clean.features)
+    change = disturbance(torch.arange(REHEARSED_SCANS), passes)(z) - z
+    features = clean.features + change @ mixture.density().matrix.double().pinverse().float().T
     moved = clean._replace(features=features, scans=passes)
     if (around := clean.around) is not None:
         h, x = around[0], clean.features - clean.features.mean(0)

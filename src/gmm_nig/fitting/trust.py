@@ -1,48 +1,24 @@
 """Fitting the trust: what ordinary scans look like, and how far to fade in disturbed ones."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import HeadConfig
-from ..readout import Readout, Terms
+from ..readout import Readout
 from ..readout.trust import LEAST_SHIFT, NEVER, Signs, Trust
 from ..support.layout import Layout
-from .sample import Rows
+from .crossfit import Scored
 from .weights import minimise
 
-__all__ = ["Scored", "fit_range", "fit_reference", "fit_strengths", "quantile"]
+__all__ = ["fit_range", "fit_reference", "fit_strengths", "quantile"]
 
 _ORDINARY = 0.9  # the quantile of held-out points and scans up to which nothing fades
 _GATE_MARGIN = 2.0  # with enough places, the evidence holds this many times further again
 _FAR_MARGIN = 2.5  # nats a feature, by which one place may understate the surprise of the next
 _LEAST_DEVIATION = 0.5, 0.05, 0.1  # of the signs: scans of a few places differ less than places do
 _VALUES = 1 << 18  # points × classes, of the clean scans and of the disturbed ones
-
-
-class Scored(NamedTuple):
-    """Points of whole scans, under statistics that were fitted without their folds.
-
-    Attributes:
-        residuals: Each scan's mean residual, (G, D), and its number of points, (G,).
-        folds: Each scan's fold, (G,).
-    """
-
-    rows: Rows
-    terms: Terms
-    layout: Layout
-    residuals: tuple[Tensor, Tensor]
-    folds: Tensor
-
-    def signs(self, trust: Trust, centers: Tensor | None = None) -> Signs:
-        """As the whole scans would give them; about each scan's own centre if those are given."""
-        mean = self.residuals[0] if centers is None else self.residuals[0] - centers + trust.center
-        signs = trust.signs(self.terms, (mean, self.residuals[1]), self.layout)
-        return signs._replace(
-            size=self.layout.total(self.rows.sizes.float()) / signs.size.clamp_min(1)
-        )
 
 
 def quantile(values: Tensor, weights: Tensor, *levels: float) -> Tensor:
@@ -89,8 +65,7 @@ def fit_reference(trust: Trust, clean: Scored, reach: float, sized: bool) -> Sig
 def fit_strengths(
     readout: Readout,
     present: Tensor,
-    parts: list[tuple[Scored, Signs, Tensor]],
-    config: HeadConfig,
+    parts: Iterable[tuple[Scored, Signs, Tensor]],
     reach: float,
 ) -> None:
     """θ, by the log loss on the clean and the disturbed scans together.
@@ -99,7 +74,7 @@ def fit_strengths(
         parts: Scans, their signs, and the model's log-probabilities of their points undisturbed,
             which are the targets of points that have no label.
     """
-    classes, columns = len(present), []
+    classes, config, columns = len(present), readout.config, []
     for scored, signs, clean in parts:
         rows, terms = scored.rows, scored.terms
         index = ((rows.labels < classes) & terms.real).nonzero()[:, 0]
@@ -121,7 +96,7 @@ def fit_strengths(
     unit = (
         used * excess.any(0) / (excess.sum(0) / (excess > 0).sum(0).clamp_min(1)).clamp_min(1e-3)
     )
-    valid = readout.valid if parts[0][0].terms.model is not None else present
+    valid = readout.valid if terms.model is not None else present
 
     def loss(roots: Tensor) -> Tensor:
         arguments = log_q, surprise, excess, valid

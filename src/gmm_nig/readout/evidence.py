@@ -31,6 +31,7 @@ class Evidence(FixedPrecision):
         context_weight: c, (S,).
         correction: R, (C, D).
         base: The base's a, w and c, (2 + S,).
+        temperature: The T that the same data gave softmax(h / T), the baseline of a report.
     """
 
     model_weight: Tensor
@@ -40,6 +41,7 @@ class Evidence(FixedPrecision):
     bias: Tensor
     base: Tensor
     log_frequency: Tensor
+    temperature: Tensor
 
     def __init__(self, features: int, num_classes: int, alone: float) -> None:
         super().__init__()
@@ -49,6 +51,7 @@ class Evidence(FixedPrecision):
         for name, shape in (shapes | {"base": [2 + SCALES]}).items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
         self.base[0] = 1
+        self.register_buffer("temperature", torch.ones((), dtype=torch.float32))
 
     def forward(self, terms: Terms, present: Tensor, share: Tensor) -> Tensor:
         """log q, (N, C), given the classes that have statistics, (C,), and s, (N, 1)."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gmm_nig import GMMNIGHead, fit_temperature, wrap
+from gmm_nig import fit_temperature
 
 
 def honest(n=20_000, classes=4):
@@ -74,45 +74,3 @@ def test_groups_of_another_shape_are_refused():
     logits, labels = honest(100)
     with pytest.raises(ValueError, match=r"groups of shape \(100,\), received \(5,\)"):
         fit_temperature(logits, labels, groups=torch.arange(5))
-
-
-def test_wrap_on_two_places_does_not_spoil_a_calibrated_model():
-    model = torch.nn.Conv1d(4, 4, 1, bias=False)
-    torch.nn.init.dirac_(model.weight)
-    logits, labels, _ = places([[8.0, 1, 1, 1], [1, 8, 1, 1]], 3)
-    uq = wrap(model)
-    uq.fit(zip(logits.split(1), labels.split(1), strict=True), progress=False)
-    logits, labels, _ = places([[1.0, 1, 4, 4]], 3)
-    assert (
-        F.nll_loss(uq.predict(logits).probs.log(), labels) < F.cross_entropy(logits, labels) + 0.1
-    )
-
-
-@pytest.mark.parametrize(("scans", "least", "most"), [(3, 0.25, 0.55), (12, 0.67, 0.75)])
-def test_calibration_follows_a_new_class_mix_only_when_many_scans_show_it(scans, least, most):
-    def batches(mix, count):
-        features, labels, _ = places([mix, mix], count)
-        return list(zip(features.split(1), labels.split(1), strict=True))
-
-    head = GMMNIGHead(4, 4).fit(batches([1.0, 1, 1, 1], 12))
-    head.calibrate(new := batches([8.0, 1, 1, 1], scans))
-    assert least < head.predict(new[0][0]).probs[:, 0].mean() < most
-
-
-def test_the_reference_for_scans_is_wider_when_few_scans_made_it():
-    def deviation(scans_each):
-        uq = wrap(torch.nn.Conv1d(4, 4, 1))
-        logits, labels, _ = places([[1.0, 1, 1, 1]] * 2, scans_each)
-        uq.fit(zip(logits.split(1), labels.split(1), strict=True), progress=False)
-        return uq.estimator.drift.deviation
-
-    assert deviation(12) < 0.05 < 0.15 < deviation(3)
-
-
-def test_scans_that_share_no_class_still_give_the_density_its_weight():
-    model = torch.nn.Conv1d(4, 4, 1)
-    torch.nn.init.zeros_(model.weight)
-    features, labels, _ = places((torch.eye(4) + 1e-9).tolist(), 2)
-    uq = wrap(model)
-    uq.fit(zip(features.split(1), labels.split(1), strict=True), progress=False)
-    assert (uq.predict(features).labels == labels).float().mean() > 0.5

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gmm_nig.readout.neighbourhoods import VOXELS, WINDOWS, neighbourhood_means
+from gmm_nig.support.layout import Layout
+
+
+def brute_force(values, real, together):
+    weights = (together & real).double()
+    return (weights @ values.double() / weights.sum(1, keepdim=True)).float()
+
+
+def test_voxels_hold_the_real_points_of_their_own_scan():
+    values, coords, scans = torch.rand(400, 3), 2 * torch.randn(400, 3), torch.randint(3, (400,))
+    real = torch.rand(400) < 0.8
+    means = neighbourhood_means(values, real, Layout.of(values, 7 * scans - 5, coords))
+    for mean, (size, offset) in zip(means, VOXELS, strict=True):
+        cells = (coords.double() / size + offset).floor()
+        together = (cells[:, None] == cells).all(2) & (scans[:, None] == scans)
+        assert_close(mean[real], brute_force(values, real, together)[real])
+    assert not torch.allclose(means[1][real], values[real])
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 25), (2, 4, 5, 6), (2, 1, 30)])
+def test_windows_hold_the_real_pixels_of_their_own_image(shape):
+    places = torch.cartesian_prod(*map(torch.arange, shape))
+    values, real = torch.rand(len(places), 3), torch.rand(len(places)) < 0.8
+    means = neighbourhood_means(values, real, Layout(shape, 2))
+    gaps = (places[:, None] - places).abs()
+    for mean, size in zip(means, WINDOWS, strict=True):
+        together = (gaps[..., 0] == 0) & (gaps[..., 1:] <= size // 2).all(2)
+        assert_close(mean[real], brute_force(values, real, together)[real])
+
+
+@pytest.mark.parametrize("shape", [(12,), (2, 6), (12, 1, 1)])
+def test_bare_points_and_tokens_are_their_own_neighbourhoods(shape):
+    values = torch.rand(12, 3)
+    for mean in neighbourhood_means(values, torch.ones(12).bool(), Layout(shape, 1)):
+        assert torch.equal(mean, values)
