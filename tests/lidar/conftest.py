@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from gmm_nig.lidar.config import Config, Hardware
@@ -30,3 +32,8 @@ def tiny():
 def segmenter(workspace, tiny):
     workspace.train([tiny])
     return workspace.finish(tiny)
+
+
+@pytest.fixture(scope="session")
+def wrapped(workspace, tiny, segmenter):
+    return workspace.finish(replace(tiny, method="wrap"))

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -10,8 +11,8 @@ from typer.testing import CliRunner
 
 from gmm_nig.lidar import demo, tables, training
 from gmm_nig.lidar.cli import app
-from gmm_nig.lidar.files import replacing
 from gmm_nig.lidar.segmenter import Segmenter
+from gmm_nig.support.files import replacing
 
 COMMAND = [sys.executable, "-m", "gmm_nig.lidar"]
 TINY = ["--backbone=small", "--width=64", "--crop=32", "--batch-size=2", "--accelerator=cpu"]
@@ -40,8 +41,10 @@ def test_train_evaluate_predict(streets, tmp_path):
     assert run("evaluate", tmp_path, "--data", streets, "--knn")["report"] == scored["report"]
 
     scan = streets / "sequences/03/velodyne/000000.bin"
-    (file,) = run("predict", tmp_path / "model.pt", "--data", scan, "--out", tmp_path)["files"]
-    assert len(np.load(file)["entropy"]) == scan.stat().st_size // 16
+    done = run("predict", tmp_path / "model.pt", "--data", scan, "--out", tmp_path)
+    arrays = np.load(*done["files"])
+    assert len(arrays["trust"]) == scan.stat().st_size // 16
+    assert done["drift"] == {"03/000000": arrays["drift"][0]}
 
     before = (tmp_path / "model.pt").read_bytes()
     with pytest.raises(ValueError, match="--overwrite"):
@@ -49,6 +52,17 @@ def test_train_evaluate_predict(streets, tmp_path):
     with pytest.raises(ValueError, match="--overwrite"):
         run("evaluate", tmp_path, "--data", streets, "--report", tmp_path / "model.pt")
     assert (tmp_path / "model.pt").read_bytes() == before
+
+
+def test_unlabelled_scans_get_an_expected_accuracy_and_a_drift(wrapped, streets, tmp_path):
+    wrapped.save(tmp_path / "model.pt")
+    data = shutil.copytree(streets / "sequences/08/velodyne", tmp_path / "08")
+    labelled, bare = (run("evaluate", tmp_path, "--data", folder) for folder in (streets, data))
+    assert "accuracy" not in bare
+    assert bare["expected_accuracy"] == labelled["expected_accuracy"]
+    line = f"{labelled['drift']['08/000000']:.1f}  08/000000\n"
+    for command in ["evaluate"], ["predict", "--out", str(tmp_path / "out")]:
+        assert line in CliRunner().invoke(app, [*command, str(tmp_path), f"--data={data}"]).stdout
 
 
 @pytest.mark.parametrize(
@@ -146,10 +160,23 @@ def test_two_processes(streets, tmp_path):
 
 def test_the_demo_runs_twice(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_STREETS", 6)
-    first = run("demo", "--out", tmp_path, "--steps", 12)
+    command = "demo", "--out", tmp_path, "--steps=30", "--width=64"
+    first = run(*command)
     assert first["summary"].startswith("Simulated")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
-    softmax, *_, wrapped = first["results"].values()
-    assert wrapped["nll"] < softmax["nll"]
-    second = run("demo", "--out", tmp_path, "--steps", 12)
-    assert list(second["results"].values())[-1]["nll"] == pytest.approx(wrapped["nll"])
+    assert "simulated faults" in (tmp_path / "report-shifted.html").read_text("utf-8")
+    for title in "Softmax", "GMM-NIG":
+        assert first["shifted"][title]["accuracy"] < first["results"][title]["accuracy"]
+    assert run(*command)["results"]["GMM-NIG"]["nll"] == first["results"]["GMM-NIG"]["nll"]
+
+
+def test_the_demo_takes_the_flags_that_its_errors_name(streets, tmp_path):
+    command = "demo", "--data", streets, "--out", tmp_path, "--steps=2", "--width=32"
+    with pytest.raises(ValueError, match="--fov-up 3 --fov-down -25"):
+        run(*command, "--fov-up=-10")
+    ids = {raw: f"class {raw}" for raw in range(100)}
+    ground = {raw: 1 + (raw in (40, 48, 72)) for raw in ids}
+    (path := tmp_path / "classes.yaml").write_text(f"labels: {ids}\nlearning_map: {ground}")
+    done = run(*command, "--fov-up=4", "--fov-down=-26", "--height=32", "--classes", path)
+    assert list(done["shifted"]["Softmax"]["classes"]) == ["class 0", "class 40"]
+    assert Segmenter.load(done["model"]).config.sensor.height == 32

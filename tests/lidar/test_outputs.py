@@ -10,8 +10,7 @@ import torch
 from sklearn import metrics
 
 from gmm_nig.lidar.datasets import SEMANTICKITTI, find_scans
-from gmm_nig.lidar.evaluation import evaluate
-from gmm_nig.lidar.report import markdown_table, write_report
+from gmm_nig.lidar.evaluation import assess, evaluate
 from gmm_nig.lidar.segmenter import Segmenter
 from gmm_nig.lidar.writers import write_predictions
 
@@ -44,12 +43,12 @@ def test_scores_against_scikit_learn(segmenter, streets):
     scans = find_scans(streets, "06,07,08")
     result = evaluate(segmenter, scans)
     pairs = [(segmenter.predict(scan.points()), scan.labels()) for scan in scans]
-    outputs = [(out.labels, out.probs, out.entropy, truth) for out, truth in pairs]
-    labels, probs, entropy, truth = map(torch.cat, zip(*outputs, strict=True))
+    outputs = [(out.labels, out.probs, out.confidence, truth) for out, truth in pairs]
+    labels, probs, confidence, truth = map(torch.cat, zip(*outputs, strict=True))
     iou = metrics.jaccard_score(truth, labels, labels=range(1, 20), average=None, zero_division=0)
     assert result["miou"] == pytest.approx(iou.mean())
     assert result["miou_present"] == pytest.approx(iou[truth.unique() - 1].mean())
-    assert result["auroc"] == pytest.approx(metrics.roc_auc_score(labels != truth, entropy))
+    assert result["auroc"] == pytest.approx(metrics.roc_auc_score(labels != truth, -confidence))
     own = probs[range(len(truth)), truth].numpy()
     assert result["nll"] == pytest.approx(-np.log(own).mean(), rel=1e-5)
     assert sum(band["count"] for band in result["ranges"].values()) == len(truth)
@@ -95,7 +94,7 @@ def test_every_format_holds_the_prediction(segmenter, streets, tmp_path):
 
 def test_a_submission_does_not_call_invalid_points_cars(segmenter, tmp_path):
     np.array([[0, 0, 0, 0], [9, 1, -1, 0.5]], "f4").tofile(tmp_path / "a.bin")
-    file, _ = write_predictions(segmenter, find_scans(tmp_path), tmp_path, ["submission"])
+    (file, _), _ = write_predictions(segmenter, find_scans(tmp_path), tmp_path, ["submission"])
     assert (np.fromfile(file, "<u4") > 0).tolist() == [False, True]
 
 
@@ -119,20 +118,36 @@ def test_nuscenes_submission(tiny, sweeps, tmp_path):
     assert len(meta) == 5
 
 
-def test_the_report_is_self_contained_and_names_stay_text(segmenter, streets, tmp_path):
+def test_names_stay_text_in_the_report(segmenter, streets, tmp_path):
     name = "<img src=x onerror=a()> $\\oops$ {{ 7 }}"
     scans = find_scans(shutil.copytree(streets / "sequences/08", tmp_path / name))
-    results = {"<b>method": evaluate(segmenter, scans)}
-    write_report(tmp_path / "report.html", results, segmenter, scans, summary=name)
+    assess(segmenter, scans)[0].save(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert page.count("&lt;img src=x onerror=a()&gt; $\\oops$ {{ 7 }}") == 3
-    assert "<b>method" not in page
-    assert page.count("<img") == page.count('<img src="data:image/png') == 2
+    assert "<h3>&lt;img src=x onerror=a()&gt; $\\oops$ {{ 7 }}/000000" in page
+    assert page.count("<img") == page.count('<img src="data:image/png') == 10
 
 
-def test_table_gives_mean_and_spread():
-    rows = {"a": [{"ace": 0.01, "auroc": None}, {"ace": 0.03, "auroc": 0.5}]}
-    assert markdown_table(rows).splitlines()[-1] == "| a | 2.00 ± 1.41 |     – |"
+@pytest.mark.parametrize("refine", [False, True])
+def test_a_wrapped_model_is_shown_beside_its_own_softmax(segmenter, wrapped, streets, refine):
+    scans = find_scans(streets, "08")
+    baselines = assess(wrapped, scans, refine=refine)[1]["baselines"]
+    expected = evaluate(segmenter, scans, refine=refine)
+    assert list(baselines) == ["Softmax", "Temperature"]
+    for key in "miou", "nll", "aurc", "expected_accuracy":
+        assert baselines["Softmax"][key] == pytest.approx(expected[key], 1e-4)
+
+
+def test_points_get_their_pixels_label_trust_and_drift(wrapped, streets, monkeypatch):
+    monkeypatch.setattr(wrapped.method.uq.head.readout.trust, "far", torch.tensor(0.0))
+    points = find_scans(streets, "08")[0].points()
+    points[0] = 0
+    view, out = wrapped.project(points), wrapped.predict(points)
+    grid = wrapped.method.predict(view.image[None]).take(view.pixel[1:])
+    assert (out.labels != out.probs.argmax(1))[1:].any()  # the fade has lifted other classes
+    assert torch.equal(out.labels[1:], grid.labels + 1)
+    for field in "confidence", "novelty", "trust", "drift":
+        torch.testing.assert_close(getattr(out, field)[1:], getattr(grid, field))
+    assert (out.labels[0], out.trust[0], out.drift[0]) == (0, 0, grid.drift[0])
 
 
 def test_a_wrong_checkpoint_is_named(segmenter, tmp_path):

@@ -12,7 +12,7 @@ from gmm_nig.lidar import evaluation, tables
 from gmm_nig.lidar.config import SCALINGS, Config, Hardware, digest
 from gmm_nig.lidar.coverage import MAX_LOST, Coverage, check_coverage
 from gmm_nig.lidar.datasets import Scan, find_scans, read_classes
-from gmm_nig.lidar.demo import run_demo
+from gmm_nig.lidar.demo import recipe, run_demo, simulate
 from gmm_nig.lidar.files import refuse_existing
 from gmm_nig.lidar.fingerprints import fingerprint
 from gmm_nig.lidar.methods import METHODS
@@ -33,10 +33,10 @@ from gmm_nig.lidar.options import (
     parse_settings,
     trains,
 )
-from gmm_nig.lidar.report import markdown_table, write_report
 from gmm_nig.lidar.runs import Workspace, describe, leave_out_used, thin
 from gmm_nig.lidar.segmenter import CHECKPOINT, Segmenter
 from gmm_nig.lidar.writers import FORMATS, write_predictions
+from gmm_nig.report.tables import markdown_table
 
 __all__ = ["app"]
 
@@ -55,26 +55,34 @@ def demo(
     data: Annotated[
         Path | None, Option(help="Labelled scans, in place of simulated ones.")
     ] = None,
-    out: Annotated[Path, Option(help="Where the picture and the report go.")] = Path("demo"),
+    out: Annotated[Path, Option(help="Where the picture and the reports go.")] = Path("demo"),
     steps: Annotated[int, Option(help="Training steps.")] = 600,
     seed: Annotated[int, Option(help="Seeds the streets and the network.", min=0)] = 0,
     intensity_scale: IntensityScale = None,
+    classes: Classes = None,
+    height: Height = None,
+    width: Width = None,
+    fov_up: FovUp = None,
+    fov_down: FovDown = None,
     max_lost: MaxLost = MAX_LOST,
     as_json: Json = False,
 ) -> None:
-    """Train a small network until it overfits, wrap it, and compare. Needs no download.
+    """Wrap a small network, and compare it with its softmax on clean and shifted scans.
 
     Example: gmm-nig demo --data ~/semantickitti
     """
-    counts = ""
-    if data is not None:
-        scans = find_scans(data, intensity_scale=intensity_scale)
-        counts = f"\n{check_coverage(thin(scans, 50), scans[0].benchmark.sensor, max_lost)}"
-    summary, results, files = run_demo(data, out, steps, seed, intensity_scale)
-    summary += counts
-    table = markdown_table({title: [result] for title, result in results.items()})
-    text = f"{summary}\n\n{table}\n\nPicture: {files['picture']}\nReport:  {files['report']}"
-    _print(as_json, text, summary=summary, results=results, **files)
+    sensor = {"height": height, "width": width, "fov_up": fov_up, "fov_down": fov_down}
+    own = read_classes(classes) if classes else None
+    scans = find_scans(data or simulate(out, seed), classes=own, intensity_scale=intensity_scale)
+    given: dict[str, Any] = {name: value for name, value in sensor.items() if value is not None}
+    config = recipe(steps, scans[0].benchmark.name, seed, classes=own, **given)
+    coverage = check_coverage(thin(scans, 50), config.sensor, max_lost)
+    summary, reports, files = run_demo(scans, config, out)
+    summary = f"Real scans. {summary}\n{coverage}" if data else f"Simulated streets. {summary}"
+    parts = [summary, *(f"## {title}\n\n{report}" for title, report in reports.items())]
+    parts.append("\n".join(f"{name}: {path}" for name, path in files.items()))
+    clean, shifted = (evaluation.results(report) for report in reports.values())
+    _print(as_json, "\n\n".join(parts), summary=summary, results=clean, shifted=shifted, **files)
 
 
 @app.command()
@@ -137,7 +145,7 @@ def evaluate(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Score a model on points, and write a report with pictures.
+    """Score a model on points, and write a report. With no labels, estimate its accuracy.
 
     Example: gmm-nig evaluate runs/salsanext --data ~/semantickitti --knn
     """
@@ -161,11 +169,12 @@ def evaluate(
         report = (run if run.is_dir() else run.parent) / f"report-{name}.html"
     elif not overwrite:
         refuse_existing(report)
-    title, result = METHODS[config.method].title, evaluation.evaluate(segmenter, scans, refine=knn)
+    page, result = evaluation.assess(segmenter, scans, refine=knn)
     summary = f"Backbone {config.backbone}{', with KNN' * knn}. Scored on {describe(scans)}."
     summary += f"{remark}\n{coverage}"
-    write_report(report, {title: result}, segmenter, scans, summary=summary, refine=knn)
-    text = f"{summary}\n\n{markdown_table({title: [result]})}\n\nReport: {report}"
+    page.notes += [*summary.splitlines(), f"A scan takes {result['seconds']:.2f} s."]
+    page.save(report)
+    text = f"{_drifts(result['drift'])}{page}\n\nReport: {report}"
     _print(as_json, text, **result, summary=summary, coverage=coverage._asdict(), report=report)
 
 
@@ -223,7 +232,7 @@ def predict(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write each point's label, confidence, entropy and novelty.
+    """Write each point's label and uncertainty, and print each scan's drift.
 
     Example: gmm-nig predict runs/salsanext --data 000000.bin --out predictions --format ply
     """
@@ -232,7 +241,7 @@ def predict(
     benchmark = segmenter.config.benchmark
     scans = find_scans(data, split, benchmark=benchmark, intensity_scale=intensity_scale)
     coverage = check_coverage(scans, segmenter.config.sensor, max_lost)
-    files = write_predictions(
+    files, drift = write_predictions(
         segmenter,
         scans,
         out,
@@ -242,7 +251,14 @@ def predict(
         overwrite=overwrite,
     )
     text = f"Predicted {describe(scans)} into {out}.\n{coverage}"
-    _print(as_json, text, files=files, coverage=coverage._asdict())
+    _print(as_json, _drifts(drift) + text, files=files, drift=drift, coverage=coverage._asdict())
+
+
+def _drifts(drift: dict[str, float]) -> str:
+    """A line for each scan. They go first, so that the result is not scrolled away."""
+    lines = [f"{value:7.1f}  {name}\n" for name, value in drift.items()]
+    heading = "Drift, in deviations from the scans that the model was calibrated on:\n"
+    return "".join([heading, *lines, "\n"]) if lines else ""
 
 
 def _print(as_json: bool, text: str, **result: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gmm_nig import Prediction
 from gmm_nig.lidar.datasets.classes import GREY, colour_of
-from gmm_nig.lidar.files import replacing
+from gmm_nig.support.files import replacing
 
 __all__ = ["CLOUD_FORMATS", "write_prediction"]
 

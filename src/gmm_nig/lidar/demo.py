@@ -1,69 +1,88 @@
-"""The demo: an overfitted network, wrapped, beside the usual ways to calibrate it."""
+"""The demo: an ordinary network, wrapped, beside its softmax on clean and on shifted scans."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from gmm_nig.lidar.config import Config, Hardware
-from gmm_nig.lidar.datasets import Scan, find_scans
-from gmm_nig.lidar.evaluation import Result, evaluate
-from gmm_nig.lidar.methods import METHODS
-from gmm_nig.lidar.pictures import draw_scan
-from gmm_nig.lidar.report import write_report
+from gmm_nig.lidar.datasets import Scan
+from gmm_nig.lidar.evaluation import assess
 from gmm_nig.lidar.runs import Workspace, describe, thin
 from gmm_nig.lidar.segmenter import CHECKPOINT
+from gmm_nig.lidar.shifts import SHIFTS
 from gmm_nig.lidar.simulate import write_simulated
+from gmm_nig.report import Report
+from gmm_nig.support.files import replacing
 
-__all__ = ["run_demo"]
+__all__ = ["recipe", "run_demo", "simulate"]
 
-_STREETS = 72
-_MOST_SCANS = 4, 24, 12  # to train on, to fit on and to score
+_STREETS = 48
+_MOST_SCANS = 16, 16, 8  # to train on, to fit on and to score
+_STRENGTH = 0.5
+
+
+@dataclass(frozen=True)
+class _Shifted(Scan):
+    """A scan with every one of the simulated faults."""
+
+    def points(self) -> Tensor:
+        return self._cloud()[0]
+
+    def labels(self) -> Tensor:
+        return self._cloud()[1]
+
+    def _cloud(self) -> list[Tensor]:
+        cloud = super().points().numpy(), super().labels().numpy()
+        rng = np.random.default_rng(list(self.name.encode(errors="replace")))
+        for shift in SHIFTS.values():
+            cloud = shift(*cloud, _STRENGTH, rng)
+        return [torch.from_numpy(array) for array in cloud]
+
+
+def simulate(out: Path, seed: int) -> Path:
+    """Write the streets under out, and return their folder."""
+    write_simulated(folder := out / f"streets-{seed}", _STREETS, seed)
+    return folder
+
+
+def recipe(steps: int, dataset: str, seed: int, width: int = 1024, **settings: Any) -> Config:
+    """A small network, trained with cross-entropy and Lovász, then wrapped."""
+    settings |= {"width": width, "crop": min(64, width), "augment": False, "focal_gamma": 0}
+    return Config(steps, "wrap", "small", dataset, seed, **settings)
 
 
 def run_demo(
-    data: Path | None, out: Path, steps: int, seed: int, intensity_scale: float | None = None
-) -> tuple[str, dict[str, Result], dict[str, Path]]:
-    """Return what was done, each method's result, and the files written under out."""
-    kind = "Real scans." if data else "Simulated streets, not real scans."
-    if data is None:
-        data = out / f"simulated-{seed}"
-        write_simulated(data, _STREETS, seed)
-    scans = find_scans(data, intensity_scale=intensity_scale)
+    scans: Sequence[Scan], config: Config, out: Path
+) -> tuple[str, dict[str, Report], dict[str, Path]]:
+    """Return what was done, the clean and the shifted report, and the files written under out."""
+    from gmm_nig.report.pictures import draw_views  # other commands need not wait for matplotlib
+
     training, held_out, test = _thirds([scan for scan in scans if scan.label_path])
-    # An ordinary network: cross-entropy, and no augmentation to keep it from overfitting.
-    base = Config(
-        steps,
-        "softmax",
-        "small",
-        test[0].benchmark.name,
-        seed,
-        crop=64,
-        augment=False,
-        focal_gamma=0,
-    )
     workspace = Workspace(out, training, held_out, Hardware(logger="none"))
-    workspace.train([base])
+    workspace.train([config])
+    segmenter = workspace.finish(config)
+    summary = f"{workspace.summary} Scored on {describe(test)}."
 
-    own = evaluate(workspace.finish(base), training, by_range=False)
-    results = {}
-    for method in "softmax", "temperature", "temperature-bias", "wrap":
-        segmenter = workspace.finish(replace(base, method=method))
-        results[METHODS[method].title] = evaluate(segmenter, test, by_range=method == "wrap")
-
-    new = results[METHODS["softmax"].title]
-    summary = (
-        f"{kind} {workspace.summary} Scored on {describe(test)}.\nThe network is right on "
-        f"{own['accuracy']:.0%} of its training points, and {new['accuracy']:.0%} of these."
-    )
-    files = {"picture": out / "picture.png", "report": out / "report.html"}
-    draw_scan(segmenter, test[0]).savefig(files["picture"], dpi=110)
-    write_report(files["report"], results, segmenter, test, summary=summary)
-    files["model"] = out / f"wrapped-{CHECKPOINT}"
+    cases = {"Clean scans": test, "Shifted scans": [_Shifted(**vars(scan)) for scan in test]}
+    reports = {title: assess(segmenter, part)[0] for title, part in cases.items()}
+    clean, shifted = reports.values()
+    shifted.notes.append(f"The same scans with simulated faults: {', '.join(SHIFTS)}.")
+    names = {"picture": "picture.png", "report": "report.html", "model": f"wrapped-{CHECKPOINT}"}
+    names["shifted_report"] = "report-shifted.html"
+    files = {name: out / file for name, file in names.items()}
+    clean.save(files["report"])
+    shifted.save(files["shifted_report"])
     segmenter.save(files["model"])
-    return summary, results, files
+    first = {title: assess(segmenter, part[:1])[0].worst[0] for title, part in cases.items()}
+    with replacing(files["picture"]) as file:
+        draw_views(first, clean).savefig(file, format="png", dpi=110)
+    return summary, reports, files
 
 
 def _thirds(scans: list[Scan]) -> list[Sequence[Scan]]:

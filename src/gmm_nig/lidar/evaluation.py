@@ -1,95 +1,141 @@
-"""Scoring a model on points, in memory that does not grow with the split."""
+"""A report on a model's points, by the benchmark's conventions and by range."""
 
-import heapq
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import mean
 from typing import Any
 
-from torch import Tensor
+import torch
 from tqdm import tqdm
 
 from gmm_nig.lidar.datasets import Benchmark, Scan
-from gmm_nig.lidar.segmenter import Segmenter
-from gmm_nig.metrics import Reliability
+from gmm_nig.lidar.methods import METHODS
+from gmm_nig.lidar.methods.ours import GMMNIG
+from gmm_nig.lidar.projection import RangeImage
+from gmm_nig.lidar.segmenter import Segmenter, to_points
+from gmm_nig.report import Collector, Outcome, Report
+from gmm_nig.report.collector import Answer
+from gmm_nig.report.evaluation import OURS, baselines, temperatures
+from gmm_nig.report.scorer import Scorer
+from gmm_nig.support.collectives import Ranks
+from gmm_nig.support.points import flat
 
-__all__ = ["Result", "evaluate"]
+__all__ = ["Result", "assess", "evaluate", "results"]
 
 Result = dict[str, Any]
 
 _RANGES = (0, 10, 20, 30, 50, math.inf)
-_WORST = 3
 
 
 def evaluate(
     segmenter: Segmenter, scans: Sequence[Scan], *, refine: bool = False, by_range: bool = True
 ) -> Result:
-    """Score all labelled points together. The result is plain JSON, with None where undefined.
+    """The result of `assess`, with no baselines, for scans that must have labels."""
+    result = assess(segmenter, scans, refine=refine, by_range=by_range, compare=False)[1]
+    if "count" not in result:
+        raise ValueError(f"none of the {len(scans)} scans has a labelled point to score")
+    return result
 
-    It holds ``Reliability``'s scores, ``miou`` by the benchmark's convention, ``miou_present``
-    over the classes that occur in the truth, ``seconds`` a scan from points to prediction, the
-    curves, the scores by class and by range, and the ``worst`` scans.
+
+@torch.no_grad()
+def assess(
+    segmenter: Segmenter,
+    scans: Sequence[Scan],
+    *,
+    refine: bool = False,
+    by_range: bool = True,
+    compare: bool = True,
+) -> tuple[Report, Result]:
+    """Score all labelled points together; if no scan has labels, estimate the accuracy.
+
+    Returns:
+        The report, and its figures as plain JSON: those of `results`, the `seconds` a scan from
+        points to prediction, the scores by `ranges`, and those of the `baselines`.
     """
-    benchmark, device = segmenter.config.benchmark, segmenter.device
-    for scan in scans:
+    config, method = segmenter.config, segmenter.method
+    benchmark, ranks = config.benchmark, Ranks.of(False, segmenter.device)
+    labelled = any(scan.label_path for scan in scans)
+    for scan in scans if labelled else ():
         scan.check_labels()
-    bands = list(pairwise(_RANGES)) if by_range else []
-    overall, *banded = (
-        Reliability(len(benchmark.categories), 0, sync=False).to(device)
-        for _ in range(1 + len(bands))
-    )
-    worst: list[tuple[float, str]] = []
+    others = temperatures(method.uq.head) if compare and isinstance(method, GMMNIG) else {}
+    title = OURS if others else METHODS[config.method].title
+    collector = Collector([*others, title], benchmark.names, 0, ranks)
+    edges = pairwise(_RANGES) if by_range and labelled else ()
+    bands = {band: Scorer(len(benchmark.names), 0, ranks) for band in edges}
     seconds = 0.0
     segmenter.predict(scans[0].points(), refine)  # compilation is not part of a scan's time
-    for scan in tqdm(scans, f"evaluate {segmenter.config.method}", disable=None, leave=False):
-        points, truth = scan.points().to(device), scan.labels().to(device)
+    for scan in tqdm(scans, f"evaluate {config.method}", disable=None, leave=False):
+        points = scan.points().to(ranks.device)
+        truth = scan.labels().to(ranks.device) if labelled else None
         start = time.perf_counter()
-        prediction = segmenter.predict(points, refine)
-        prediction.labels[-1].item()  # waits for a GPU
+        out = segmenter.predict(view := segmenter.project(points), refine)
+        out.labels[-1].item()  # waits for a GPU
         seconds += time.perf_counter() - start
 
         # As in a submission, where every point needs a real class.
-        labels = prediction.labels.clamp_min(1)
-        overall.update(prediction.probs, truth, prediction.entropy, labels)
-        distance = points[:, :3].norm(dim=1)
-        for (near, far), metric in zip(bands, banded, strict=True):
-            inside = truth.where((near <= distance) & (distance < far), 0)
-            metric.update(prediction.probs, inside, prediction.entropy, labels)
-        if truth.any():
-            error = (labels != truth)[truth > 0].float().mean().item()
-            worst = heapq.nlargest(_WORST, [*worst, (error, scan.name)])
-    if not worst:
-        raise ValueError(f"none of the {len(scans)} scans has a labelled point to score")
+        own = Answer(out.probs, out.labels.clamp_min(1), out.confidence)
+        answers = [(title, own), *(_baselines(method, view, refine) if others else ())]
+        drift = math.nan if out.drift is None else float(out.drift[0])
+        place = {"grid": view.winner, "coords": points[:, :3]}
+        collector.add(Outcome(scan.name, answers, out.labels > 0, truth, drift, **place))
+        for (near, far), scorer in bands.items():
+            inside = ((near <= view.range) & (view.range < far)).nonzero()[:, 0]
+            scorer.add(*(values.index_select(0, inside) for values in (*own, truth)))  # type: ignore[union-attr]
 
-    scores, support = _scores(overall, benchmark), overall.confusion.sum(1)
-    classes = list(zip(benchmark.names, scores.pop("iou"), support.tolist(), strict=True))[1:]
-    return scores | {
-        "scans": len(scans),
-        "seconds": seconds / len(scans),
-        "classes": {name: {"iou": iou, "count": int(count)} for name, iou, count in classes},
-        "ranges": {
-            f"{near}–{far} m" if far < math.inf else f"over {near} m": _scores(metric, benchmark)
-            for (near, far), metric in zip(bands, banded, strict=True)
-            if metric.count
-        },
-        "diagram": _plain(overall.reliability_diagram()._asdict()),
-        "risk": _plain(overall.risk_coverage()._asdict()),
-        "worst": {name: error for error, name in worst},
+    report = collector.report()
+    report.colours = [category.colour for category in benchmark.categories]
+    ranges = {
+        f"{near}–{far} m" if far < math.inf else f"over {near} m": scores
+        for (near, far), scorer in bands.items()
+        if (scores := scorer.result())["count"]
     }
+    for scores in *report.scores.values(), *ranges.values():
+        _follow(benchmark, scores)
+    report.parts = {"By range": ranges} if ranges else {}
+    rows = results(report)
+    extra = {"ranges": {band: _plain(_scalars(scores)) for band, scores in ranges.items()}}
+    return report, rows.pop(title) | extra | {"seconds": seconds / len(scans), "baselines": rows}
 
 
-def _scores(metric: Reliability, benchmark: Benchmark) -> Result:
-    scores = metric.compute()
-    scores["miou_present"] = scores["iou"][metric.confusion.sum(1) > 0].mean()
+def results(report: Report) -> dict[str, Result]:
+    """Each method's figures as plain JSON, with None where undefined.
+
+    They hold its `expected_accuracy`, and with labels `Reliability`'s scores, the curves and the
+    scores by class. The last also holds each scan's `drift`, and the error of the `worst` scans.
+    """
+    rows: dict[str, Result] = {}
+    row: Result
+    for title, confidence in report.mean_confidence.items():
+        rows[title] = row = {"scans": len(report.scans), "expected_accuracy": confidence}
+        if scores := report.scores.get(title):
+            classes = zip(report.class_names, scores["iou"], scores["confusion"], strict=True)
+            row |= _scalars(scores) | {key: scores[key] for key in ("diagram", "risk")}
+            row["classes"] = {n: {"iou": i, "count": sum(c)} for n, i, c in list(classes)[1:]}
+    row["drift"] = {scan.name: scan.drift for scan in report.scans if not math.isnan(scan.drift)}
+    row["worst"] = {scan.name: 1 - scan.standing[1] for scan, _ in report.worst}
+    return _plain(rows)
+
+
+def _baselines(method: Any, view: RangeImage, refine: bool) -> Iterator[tuple[str, Answer]]:
+    """From the logits of the method's latest pass."""
+    head, (features, logits, _) = method.uq.head, method.uq.observe()
+    for title, answer in baselines(head, flat(head.logits(features, logits))):
+        probs, labels, _ = to_points(view, answer.probs.T.unflatten(1, view.winner.shape), refine)
+        yield title, Answer(probs, labels.clamp_min(1), probs.amax(1))
+
+
+def _follow(benchmark: Benchmark, scores: Result) -> None:
     if benchmark.absent_scores_zero:
-        scores["miou"] = scores["iou"][1:].nan_to_num().mean()
-    return _plain(scores)
+        scores["miou"] = mean(0.0 if math.isnan(iou) else iou for iou in scores["iou"][1:])
+
+
+def _scalars(scores: Result) -> Result:
+    return {key: value for key, value in scores.items() if isinstance(value, int | float)}
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _plain(value.tolist())
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,26 +1,13 @@
-"""Writing so that a process killed at any moment leaves the old file or the new, never a part."""
+"""Saving state whole, and never over finished work."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-__all__ = ["refuse_existing", "replacing", "save"]
+from gmm_nig.support.files import replacing
 
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of path once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+__all__ = ["refuse_existing", "save"]
 
 
 def save(state: Any, path: Path) -> None:

@@ -17,10 +17,10 @@ __all__ = ["fingerprint", "hash_files", "source_fingerprint"]
 _DIGITS = 16
 _CLOCK_STEP = 2 * 10**9  # ns; a file changed this lately could change again with the same times
 _PACKAGE = Path(__file__).parents[1]
-# The modules of this folder that no network's weights depend on.
+# The modules of this folder that no network's weights depend on; nor do they on `report`.
 _AFTER_TRAINING = {
-    "__main__", "cli", "clouds", "coverage", "demo", "evaluation", "knn", "options", "pictures",
-    "report", "segmenter", "simulate", "tables", "writers",
+    "__main__", "cli", "clouds", "coverage", "demo", "evaluation", "knn", "options",
+    "segmenter", "shifts", "simulate", "tables", "writers",
 }  # fmt: skip
 
 
@@ -60,6 +60,7 @@ def source_fingerprint(training_only: bool = False) -> str:
         path
         for path in sorted(_PACKAGE.rglob("*.py"))
         if not (training_only and path.parent == here and path.stem in _AFTER_TRAINING)
+        and not (training_only and path.parent == _PACKAGE / "report")
     ]
     return digest([_hash(path.read_text("utf-8").encode()) for path in files])
 

@@ -13,10 +13,10 @@ from gmm_nig.lidar import knn
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.files import save
 from gmm_nig.lidar.methods import build
-from gmm_nig.lidar.projection import project
+from gmm_nig.lidar.projection import RangeImage, project
 from gmm_nig.prediction import Prediction, entropy
 
-__all__ = ["CHECKPOINT", "Segmenter"]
+__all__ = ["CHECKPOINT", "Segmenter", "to_points"]
 
 CHECKPOINT = "model.pt"
 _FORMAT = 2  # 1 lacks `used`, and the sensor and classes of the config
@@ -43,24 +43,31 @@ class Segmenter(nn.Module):
         return next(self.parameters()).device
 
     @torch.no_grad()
-    def predict(self, points: Tensor, refine: bool = False) -> Prediction:
+    def predict(self, points: Tensor | RangeImage, refine: bool = False) -> Prediction:
         """Predict for points, (N, 4), in the benchmark's classes, where class 0 has probability 0.
 
-        An invalid point keeps its place, with label 0, uniform probabilities and infinite novelty.
+        An invalid point keeps its place, with label 0, uniform probabilities, infinite novelty and
+        no trust. Only the methods "gmm-nig" and "wrap" give `trust` and `drift`.
 
         Arguments:
             refine: Average over the nearest pixels in range, instead of taking the point's own.
         """
-        view = project(torch.as_tensor(points).to(self.device), self.config.sensor)
-        probs, novelty = self.method.predict(view.image.unsqueeze(0))
-        values = torch.cat([probs[0], novelty])
-        values = knn.refine(view, values) if refine else view.to_points(values)
-        invalid = ~view.valid | values.sum(1).isnan()
-        values[invalid, :-1], values[invalid, -1] = 1 / probs.shape[1], torch.inf
-        probs = F.pad(values[:, :-1], (1, 0))
-        confidence, labels = probs.max(1)
-        novelty = values[:, -1].contiguous()
-        return Prediction(labels.where(~invalid, 0), probs, confidence, entropy(probs), novelty)
+        view = points if isinstance(points, RangeImage) else self.project(points)
+        out = self.method.predict(view.image.unsqueeze(0))
+        probs, labels, valid = to_points(view, out.probs[0], refine)
+        # A label was chosen before the fade, and stands where that lifted another class above it.
+        kept = view.to_points(out.labels[0].where(out.confidence[0] < out.probs[0].amax(0), -1))
+        labels = labels.where((kept < 0) | ~valid, kept + 1)
+        confidence = probs.gather(1, labels.clamp_min(1)[:, None])[:, 0]
+        planes = torch.cat([out.novelty] + ([] if out.trust is None else [out.trust]))
+        novelty, *trust = (knn.refine(view, planes) if refine else view.to_points(planes)).T
+        rest = [novelty.where(valid, torch.inf)]
+        if trust:
+            rest += [trust[0].where(valid, 0), out.drift[0, 0, 0].repeat(len(valid))]
+        return Prediction(labels, probs, confidence, entropy(probs), *rest)
+
+    def project(self, points: Tensor) -> RangeImage:
+        return project(torch.as_tensor(points).to(self.device), self.config.sensor)
 
     def save(self, path: Path) -> None:
         content = {"config": asdict(self.config), "state": self.state_dict(), "used": self.used}
@@ -94,3 +101,11 @@ class Segmenter(nn.Module):
         segmenter.used = saved.get("used")
         segmenter.load_state_dict(saved["state"])
         return segmenter.to(device)
+
+
+def to_points(view: RangeImage, probs: Tensor, refine: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """From probabilities, (C, H, W), the points', (N, 1 + C), their argmax and which are valid."""
+    probs = knn.refine(view, probs) if refine else view.to_points(probs)
+    valid = view.valid & ~probs.sum(1).isnan()
+    probs[~valid] = 1 / probs.shape[1]
+    return F.pad(probs, (1, 0)), (probs.max(1).indices + 1) * valid, valid

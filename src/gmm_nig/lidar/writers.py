@@ -11,8 +11,9 @@ from tqdm import tqdm
 from gmm_nig.lidar.clouds import CLOUD_FORMATS, write_prediction
 from gmm_nig.lidar.config import check_choice
 from gmm_nig.lidar.datasets import NUSCENES, Benchmark, Scan
-from gmm_nig.lidar.files import refuse_existing, replacing
+from gmm_nig.lidar.files import refuse_existing
 from gmm_nig.lidar.segmenter import Segmenter
+from gmm_nig.support.files import replacing
 
 __all__ = ["FORMATS", "write_predictions"]
 
@@ -29,11 +30,14 @@ def write_predictions(
     split: str = "test",
     refine: bool = False,
     overwrite: bool = False,
-) -> list[Path]:
-    """Write each scan's prediction, point for point, in each format; return the files.
+) -> tuple[list[Path], dict[str, float]]:
+    """Write each scan's prediction, point for point, in each format.
 
     Arguments:
         split: The name under which nuScenes files a submission.
+
+    Returns:
+        The files, and each scan's drift by name, if the method has one.
     """
     for kind in formats:
         check_choice("format", kind, FORMATS)
@@ -51,9 +55,12 @@ def write_predictions(
     colours = [category.colour for category in benchmark.categories]
     if not overwrite:
         refuse_existing(*files, *archive)
+    drift = {}
     for scan, targets in zip(tqdm(scans, "predict", disable=None, leave=False), plan, strict=True):
         points = scan.points()
         prediction = segmenter.predict(points, refine)
+        if prediction.drift is not None:
+            drift[scan.name] = float(prediction.drift[0])
         # Each class's probability would make an archive four times as large.
         prediction = prediction._replace(probs=prediction.probs.new_empty(0))
         for kind, path in targets.items():
@@ -69,7 +76,7 @@ def write_predictions(
             with replacing(members[-1]) as file:
                 file.write(json.dumps({"meta": meta}).encode())
         _zip(path, [member.relative_to(out) for member in members])
-    return files + archive
+    return files + archive, drift
 
 
 def _relative_path(kind: str, scan: Scan, split: str) -> Path:

@@ -1,6 +1,6 @@
 """The metric that users update, and the exact AUROC of two sets of scores."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,8 @@ class Reliability(FixedPrecision, Metric):
         num_classes: C, the width of the probabilities.
         ignore_index: The label of points that do not count. It may be one of the C classes.
         bins: The number of confidence bins for ACE and ECE.
+        rank: What tells errors apart when no ``failure_score`` is given. With "confidence",
+            that of the predicted class, an update sorts once in place of twice.
         sync: Whether results cover all ranks, which must then all ask for them.
             Pass False in code that runs on one rank only.
 
@@ -65,13 +67,17 @@ class Reliability(FixedPrecision, Metric):
         ignore_index: int = -100,
         *,
         bins: int = 10,
+        rank: Literal["entropy", "confidence"] = "entropy",
         sync: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"sync_on_compute": sync, **kwargs})
         if num_classes < 1 or bins < 1:
             raise ValueError(f"Expected num_classes and bins ≥ 1, received {num_classes}, {bins}.")
+        if rank not in ("entropy", "confidence"):
+            raise ValueError(f"Expected rank as 'entropy' or 'confidence', received {rank!r}.")
         self.num_classes, self.ignore_index, self.bins = num_classes, ignore_index, bins
+        self.rank = rank
         self.add_state("count", torch.tensor(0), "sum")
         sums = {"confusion": (num_classes, num_classes), "losses": (2,), "by_width": (3, bins)}
         for name, shape in sums.items():
@@ -96,7 +102,9 @@ class Reliability(FixedPrecision, Metric):
             predicted: Classes to score in place of the most probable ones.
             weight: How many points each one stands for.
         """
-        classes = self.num_classes
+        classes, scored = self.num_classes, self.rank == "entropy"
+        if not scored and failure_score is not None:
+            raise ValueError("Expected rank='confidence' or a failure_score, received both.")
         labels = check_labels(labels, classes, self.ignore_index).to(probs.device)
         check_shapes(probs, labels)
         keep = labelled(labels, classes, self.ignore_index)
@@ -114,23 +122,24 @@ class Reliability(FixedPrecision, Metric):
         rows = _check_probs(rows.to(self.device), classes)
         truth = kept("label", labels)
         guess = rows.argmax(1) if predicted is None else kept("predicted class", predicted)
-        score = entropy(rows) if failure_score is None else kept("failure_score", failure_score)
+        score = None if failure_score is None else kept("failure_score", failure_score)
+        score = entropy(rows) if scored and score is None else score
         mass = torch.ones_like(truth) if weight is None else kept("weight", weight)
         if not labelled(guess, classes, -1).all():
             raise ValueError(
                 f"Expected predicted classes from 0 to {classes - 1}, "
                 f"received values from {int(guess.min())} to {int(guess.max())}."
             )
-        if score.isnan().any():
+        if score is not None and score.isnan().any():
             raise ValueError("Expected a failure_score, received NaN. Use inf for 'no idea'.")
         if not (mass.isfinite() & (mass >= 0)).all():
             raise ValueError(
                 f"Expected finite weights ≥ 0, received {mass.min():g} to {mass.max():g}."
             )
-        self._add(rows, truth, guess.long(), score.double(), mass.double())
+        self._add(rows, truth, guess.long(), score, mass.double())
 
     def _add(
-        self, rows: Tensor, truth: Tensor, guess: Tensor, score: Tensor, mass: Tensor
+        self, rows: Tensor, truth: Tensor, guess: Tensor, score: Tensor | None, mass: Tensor
     ) -> None:
         confidence, own = rows.gather(1, torch.stack([guess, truth], 1)).T.double().contiguous()
         right = mass * (guess == truth)
@@ -145,7 +154,8 @@ class Reliability(FixedPrecision, Metric):
         for total, values in zip(self.by_width, (confidence * mass, right, mass), strict=True):
             total.index_add_(0, cell, values)
         for table, values in (self.by_confidence, confidence), (self.by_score, score):
-            table.copy_(_merge([table, torch.stack([values, right, mass - right])]))
+            if values is not None:
+                table.copy_(_merge([table, torch.stack([values.double(), right, mass - right])]))
 
     def compute(self) -> dict[str, Tensor]:
         """Scalars in float64, NaN where undefined, with ``iou`` (C,) and the exact ``count``."""
@@ -154,7 +164,7 @@ class Reliability(FixedPrecision, Metric):
         if 0 <= self.ignore_index < self.num_classes:
             iou[self.ignore_index] = torch.nan
         by_mass, by_width = self._diagram(equal_mass=True), self._diagram(equal_mass=False)
-        scores = ranking.exact(self.by_score)
+        scores = self._ranked()
         return {
             "miou": iou.nanmean(),
             "accuracy": hits.sum() / total,
@@ -178,9 +188,14 @@ class Reliability(FixedPrecision, Metric):
     def risk_coverage(self, steps: int = 100) -> RiskCoverage:
         """The curve behind ``aurc``, at the coverages 1/steps, 2/steps, …, 1."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            table = ranking.exact(self.by_score)
+            table = self._ranked()
         right, wrong = ranking.split(table, table[1:], steps).cumsum(1)
         return RiskCoverage(torch.arange(1, steps + 1).to(table) / steps, wrong / (right + wrong))
+
+    def _ranked(self) -> Tensor:
+        if self.rank == "entropy":
+            return ranking.exact(self.by_score)
+        return ranking.exact(torch.cat([-self.by_confidence[:1], self.by_confidence[1:]]))
 
     def _diagram(self, equal_mass: bool) -> Diagram:
         sums = self.by_width

@@ -1,0 +1,141 @@
+"""The report's curves, and scans in colour."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_hex, to_rgb
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from .report import Report, Shown
+from .views import EMPTY, View
+
+__all__ = ["SHADES", "draw_curves", "draw_scans", "draw_views", "legend", "paint"]
+
+# One fixed scale, so that methods and scans compare, and a shifted scan does not saturate it.
+SHADES = ScalarMappable(Normalize(0, 1), colormaps["viridis"])
+
+_RIGHT, _WRONG, _UNLABELLED, _RARE = "#c9ced4", "#d7191c", "#eeeeee", "#444444"
+_OURS, _BASELINES = "#0b62a4", ("#d95f02", "#8a8f98")
+_PALETTE = [to_hex(colormaps["tab20"](i)) for i in (*range(0, 20, 2), *range(1, 20, 2))]
+
+
+def legend(views: Sequence[View], colours: Sequence[str] | None, classes: int) -> dict[int, str]:
+    """The colours of the classes in some views. Past 20 classes, the commonest get the 20."""
+    grids = [g.numpy() for view in views for g in (view.labels, view.truth) if g is not None]
+    counts = sum((np.bincount(g[g >= 0], minlength=classes) for g in grids), np.zeros(classes))
+    common = [c for c in np.argsort(-counts, kind="stable").tolist() if counts[c]]
+    if colours is None and classes > len(_PALETTE):
+        return dict(zip(common, _PALETTE, strict=False))
+    return {c: (colours or _PALETTE)[c] for c in common}
+
+
+def paint(view: View, colours: Mapping[int, str], classes: int) -> dict[str, np.ndarray]:
+    """A view's panels by title, as RGB bytes, (h, w, 3)."""
+    labels, panels = view.labels.numpy(), {}
+    # EMPTY and UNLABELLED index from the end.
+    palette = _rgb([*(colours.get(c, _RARE) for c in range(classes)), "white", _UNLABELLED])
+    if view.image is not None:
+        image = np.nan_to_num(
+            view.image.expand(3, -1, -1).permute(1, 2, 0).numpy(), False, 0, 0, 0
+        )
+        low, high = np.quantile(image, [0.005, 0.995])  # its normalisation is not known
+        panels["Input"] = (255 * ((image - low) / (high - low or 1)).clip(0, 1)).astype("u1")
+    if view.truth is not None:
+        panels["Truth"] = palette[view.truth.numpy()]
+    panels["Labels"] = palette[labels]
+    if view.truth is not None:
+        truth = view.truth.numpy()
+        verdicts = _rgb([_RIGHT, _WRONG, "white", _UNLABELLED])
+        panels["Errors"] = verdicts[np.where(truth < 0, truth, truth != labels)]
+    for title, values in view.confidence.items():
+        shades = SHADES.to_rgba(values.float().numpy(), bytes=True)[..., :3]
+        panels[f"{title}: confidence"] = np.where((labels == EMPTY)[..., None], 255, shades)
+    return panels
+
+
+def draw_curves(report: Report) -> Figure:
+    """Each method's reliability diagram and risk–coverage curve."""
+    figure = Figure((11, 3.9), layout="constrained")
+    diagram, risk = figure.subplots(1, 2)
+    diagram.axline((1, 1), slope=1, color="0.3", linestyle=":", label="Perfect calibration")
+    for title, colour in _colours(report).items():
+        bins, curve = report.scores[title]["diagram"], report.scores[title]["risk"]
+        diagram.plot(bins["confidence"], bins["accuracy"], "o-", ms=4, c=colour, label=title)
+        risk.plot(curve["coverage"], curve["risk"], c=colour)
+    diagram.set(title="Reliability, in bins of equal mass", xlabel="Confidence", ylabel="Accuracy")
+    risk.set(title="Risk and coverage", xlabel="Most confident points kept", ylabel="Error rate")
+    diagram.legend(frameon=False)
+    for axes in diagram, risk:
+        _tidy(axes)
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def draw_scans(report: Report) -> Figure:
+    """Each scan's mean confidence and accuracy, above its drift."""
+    rows, panels = report.scans, 1 + bool(report.drifting)
+    figure = Figure((11, 0.6 + 2.1 * panels), layout="constrained")
+    top, *bottom = figure.subplots(panels, sharex=True, squeeze=False)[:, 0]
+    size = float(np.clip(50 / np.sqrt(len(rows)), 1.5, 6))
+    colours = list(_colours(report).items())
+    for title, colour in dict([colours[0], colours[-1]]).items():
+        values = [row.confidence[title] for row in rows]
+        top.plot(values, "o", ms=size, mew=0, c=colour, label=f"{title}: mean confidence")
+    if report.scores:
+        top.plot([row.accuracy for row in rows], "kx", ms=size, mew=size / 5, label="Accuracy")
+    top.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, markerscale=6 / size)
+    for axes in bottom:
+        axes.plot([row.drift for row in rows], "o", ms=size, mew=0, c=_OURS)
+        axes.axhline(0, color="0.3", linestyle=":")
+        axes.set(ylabel="Drift")
+    for axes in top, *bottom:
+        _tidy(axes)
+    axes.set(xlabel="Scan, in order")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
+
+
+def draw_views(scans: Mapping[str, Shown], report: Report) -> Figure:
+    """Range images side by side, a column for each title, in the classes of the report."""
+    classes, views = len(report.class_names), {}
+    for title, (row, (view, *_)) in scans.items():
+        means = ", ".join(f"{name} {row.confidence[name]:.0%}" for name in view.confidence)
+        views[f"{title}: {row.accuracy:.0%} of labels right\nMean confidence: {means}"] = view
+    colours = legend(list(views.values()), report.colours, classes)
+    columns = {title: paint(view, colours, classes) for title, view in views.items()}
+    rows = len(next(iter(columns.values())))
+    figure = Figure((11, 1.1 + 0.9 * rows), layout="constrained")
+    grid = figure.subplots(rows, len(columns), squeeze=False)
+    for column, (title, panels) in zip(grid.T, columns.items(), strict=True):
+        column[0].set_title(title, fontsize=11)
+        for axes, first, (name, image) in zip(column, grid[:, 0], panels.items(), strict=True):
+            axes.imshow(image, aspect="auto", interpolation="nearest")
+            axes.set(xticks=[], yticks=[])
+            first.set_ylabel(name.replace(": ", "\n"), rotation=0, ha="right", va="center")
+    shaded = grid[-len(next(iter(views.values())).confidence) :]
+    figure.colorbar(SHADES, ax=shaded, pad=0.01, aspect=12, format=PercentFormatter(1))
+    names = [name.replace("$", r"\$") for name in report.class_names]
+    patches = [Patch(color=colour, label=names[c]) for c, colour in colours.items()]
+    figure.legend(handles=patches, loc="outside lower center", ncols=8, frameon=False, fontsize=9)
+    return figure
+
+
+def _colours(report: Report) -> dict[str, str]:
+    *others, ours = report.scans[0].confidence
+    return dict(zip(others, _BASELINES, strict=False)) | {ours: _OURS}
+
+
+def _rgb(colours: Sequence[str]) -> np.ndarray:
+    return (255 * np.array([to_rgb(colour) for colour in colours])).round().astype("u1")
+
+
+def _tidy(axes: Axes) -> None:
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
