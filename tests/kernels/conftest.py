@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 
-from gmm_nig.kernels import Components, Mixture, Readout, ops, reference
+from gmm_nig import GMMNIGHead
+from gmm_nig.kernels import Components, Mixture, backends, reference
 
 # Triton reads this when it is imported, so test_triton.py runs these tests in another process.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -14,11 +15,11 @@ BACKENDS = ["numba", "torch", pytest.param("cuda", marks=pytest.mark.cuda)]
 def device(request, monkeypatch):
     """Runs a test once on each backend, and gives the device for its tensors."""
     if request.param == "torch":
-        monkeypatch.setattr(ops, "_fused", lambda _: reference)
+        monkeypatch.setattr(backends, "_fused", lambda _: reference)
     if request.param == "triton":
         from gmm_nig.kernels import gpu
 
-        monkeypatch.setattr(ops, "_fused", lambda _: gpu)
+        monkeypatch.setattr(backends, "_fused", lambda _: gpu)
     return "cuda" if request.param == "cuda" else "cpu"
 
 
@@ -42,15 +43,31 @@ def make_mixture():
 
 
 @pytest.fixture
-def make_readout():
-    def make(classes, device="cpu"):
-        """Class 0 is not valid and class 2 is borrowed, where there are enough classes."""
-        index = torch.arange(classes)
-        borrowed = index == 2
-        seen = ~borrowed & ((index > 0) | (classes == 1))
-        weights = 0.1 + torch.rand(classes) / 5, torch.rand(classes), torch.randn(classes)
-        parts = seen, borrowed, *weights, torch.tensor([0.9, 2.0, 1.5])
-        return Readout(*(part.to(device) for part in parts))
+def make_head():
+    def make(width=8, classes=6, components=2, shortlist=None, unknown=(), device="cpu"):
+        """Every weight counts, and ordinary scans fall on both sides of the gate and the limits.
+
+        Class 0 is ignored where there are more than two, and the unknown have no statistics.
+        """
+        head = GMMNIGHead(width, classes, components, 0 if classes > 2 else -100, hosted=True)
+        labels = torch.arange(40 * classes) % classes
+        features = torch.randn(len(labels), width) + torch.randn(classes, width)[labels] / 2
+        for label in unknown:
+            labels[labels == label] = head.ignore_index
+        head.update(features, labels, host_logits=torch.randn(len(labels), classes))
+        readout = head.eval().readout
+        evidence, trust = readout.evidence, readout.trust
+        for buffer in *evidence.buffers(), *readout.novelty.buffers(), trust.prior:
+            buffer.uniform_(0.1, 0.6)
+        evidence.correction.normal_(0, 0.1)
+        trust.center.normal_(0, 0.3)
+        trust.validated.fill_(0.06)
+        trust.limits.copy_(torch.tensor([0.5, 0.03, -0.6]))
+        trust.strengths.copy_(torch.tensor([0.5, 0.1, 0.3]))
+        trust.usual.copy_(torch.tensor([-3.0, -0.5, -5.0]))
+        trust.far.fill_(1.0)
+        readout.shortlist = shortlist or classes
+        return head.to(device)
 
     return make
 

@@ -1,100 +1,204 @@
-"""The readout against known answers, and fused inference on every backend against the readout."""
+"""The fused readout on every backend, against its definition in float64."""
 
-import math
+import copy
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from gmm_nig.kernels import Readout, predict, read_out
+from gmm_nig.readout.terms import surroundings_at
+from gmm_nig.support.layout import Layout
+
+SHAPES = {
+    "list": (150,),
+    "tokens": (3, 50),
+    "voxels": (200,),
+    "mixed scans": (200,),
+    "image": (2, 5, 27),
+    "range image": (2, 4, 35),
+    "volume": (1, 5, 4, 9),
+}
 
 
-@pytest.fixture
-def check(formula):
-    def compare(features, mixture, readout, host):
-        got = predict(features, mixture, readout, host)
-        want = read_out(formula(features, mixture), len(mixture.matrix), readout, host)
-        assert torch.equal(got[0], want[0])
-        assert_close(got[1:], [part.float() for part in want[1:]], rtol=1e-4, atol=2e-6)
-        assert torch.equal(got[1] == 0, want[1] == 0)
-        return got
-
-    return compare
-
-
-def test_readout_worked_by_hand():
-    seen, borrowed = torch.tensor([[False, True, True, False], [False, False, False, True]])
-    gate = torch.tensor([0.5, 1.0, 2.0])
-    readout = Readout(seen, borrowed, torch.full((4,), 0.5), torch.ones(4), torch.zeros(4), gate)
-    density = torch.tensor([[99.0, -8.0, -8.0 - 2 * math.log(3), 99.0]])
-    # Novelty is 8 / 4 = 2, so the doubt is 0.5·sigmoid(0) = 0.25, and q is 3 to 1.
-    labels, probs, confidence, entropy, novelty = read_out(density, 4, readout)
-    assert_close(probs[0], torch.tensor([0, 11 / 16, 5 / 16, 0]))
-    assert (labels.item(), novelty.item(), confidence.item()) == (1, 2, probs[0, 1])
-    assert entropy.item() == pytest.approx(0.621086, abs=1e-6)
-    # The host's 1 to 3 evens the seen classes out, and they share what it leaves of the third.
-    labels, probs, *_ = read_out(density, 4, readout, torch.tensor([[9.0, 1, 3, 4]]).log())
-    assert_close(probs[0], torch.tensor([0, 1 / 4, 1 / 4, 1 / 2]) * 0.75 + (seen | borrowed) / 12)
-    assert labels.item() == 3
+def scene(head, kind, masked=True):
+    """Features, logits and a layout. The mask hides scattered points and two whole tiles."""
+    batch, *grid = shape = SHAPES.get(kind, kind)
+    features = torch.randn(batch, head.in_features, *grid, device=head.device)
+    logits = 3 * torch.randn(batch, head.num_classes, *grid, device=head.device)
+    where = {}
+    if kind in ("voxels", "mixed scans", "range image"):
+        where["coords"] = torch.randn(batch, 3, *grid) / 2
+    if kind in ("voxels", "mixed scans"):
+        where["scans"] = torch.arange(batch) // 90 if kind == "voxels" else torch.arange(batch) % 3
+    if masked:
+        where["mask"] = torch.rand(shape) < 0.8
+        where["mask"].view(-1)[64:128] = False
+    return features, logits, Layout.of(features, **where)
 
 
-def test_bad_points_put_no_nan_in_the_readout_gradient(make_readout):
-    readout, density, host = make_readout(5), torch.randn(4, 5), torch.randn(4, 5)
-    density[0], host[1, 3], host[2, 3] = torch.nan, torch.inf, -torch.inf
-    learned = [tensor.requires_grad_() for tensor in (density, host, *readout[2:])]
-    entropy = read_out(density, 8, readout, host)[3]
-    for gradient in torch.autograd.grad(entropy.sum(), learned):
-        assert gradient.isfinite().all() and gradient.any()
+def run(head, features, logits, layout):
+    return head.readout(head.mixture, features, logits, layout)
 
 
-@pytest.mark.parametrize("hosted", [False, True])
+def check(head, features, logits, layout):
+    got = run(head, features, logits, layout)
+    exact = None if logits is None else logits.double()
+    want = head.readout.unfused(head.mixture, features.double(), exact, layout)
+    assert torch.equal(got.labels, want.labels)
+    for name in got._fields[1:]:
+        ours, theirs = getattr(got, name), getattr(want, name).float()
+        assert_close(ours, theirs, rtol=2e-4, atol=2e-5, msg=lambda text, n=name: f"{n}: {text}")
+    return got
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize(("shortlist", "unknown"), [(None, ()), (3, (2,))])
+def test_equals_the_definition(device, make_head, kind, shortlist, unknown):
+    head = make_head(shortlist=shortlist, unknown=unknown, device=device)
+    check(head, *scene(head, kind))
+
+
+@pytest.mark.parametrize("modelled", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "classes", "components"), [((1, 3), 1, 1), ((70, 20), 20, 3), ((2, 9, 5, 7), 40, 1)]
+    ("width", "classes", "components"), [(1, 2, 1), (13, 40, 1), (20, 20, 3), (70, 5, 2)]
 )
-def test_equals_the_readout_of_the_density(
-    device, make_mixture, make_readout, check, shape, classes, components, hosted
-):
-    mixture = make_mixture(shape[1], min(shape[1], 17), classes, components, device=device)
-    features = torch.randn(shape, device=device, requires_grad=True)
-    host = 3 * torch.randn(classes, shape[0], *shape[2:], device=device).transpose(0, 1)
-    got = check(features, mixture, make_readout(classes, device), host.half() if hosted else None)
-    assert not any(part.requires_grad for part in got)
+def test_sizes(device, make_head, width, classes, components, modelled):
+    head = make_head(width, classes, components, 4, [3] * (classes > 3), device)
+    features, logits, layout = scene(head, "voxels", masked=False)
+    check(head, features, logits if modelled else None, layout)
 
 
-@pytest.mark.parametrize("hosted", [False, True])
-def test_far_and_bad_points(device, make_mixture, make_readout, check, hosted):
-    features, host = torch.randn(12, 8, device=device), torch.randn(12, 5, device=device)
-    features[0, 1], features[1, 2] = torch.nan, -torch.inf
-    host[2, 3], host[3, 0], host[4, 1:] = torch.nan, torch.inf, -torch.inf
-    host[5, 3], host[6, 2] = -torch.inf, 200
-    features[7] *= 30
-    features[8] *= 1e30
-    arguments = make_mixture(classes=5, device=device), make_readout(5, device)
-    labels, probs, _, _, novelty = check(features, *arguments, host if hosted else None)
-    bad, valid = (5, 4) if hosted else (2, 3)
-    assert (labels[:bad] == 1).all() and (novelty[:bad] == torch.inf).all()
-    assert_close(probs[:bad, 1], torch.full((bad,), 1 / valid, device=device))
-    assert novelty[bad:].isfinite().all()
+@pytest.mark.parametrize("validated", [0.0, 0.75, 100.0])
+def test_the_gate_shut_half_open_and_open(device, make_head, validated):
+    head = make_head(device=device)
+    features, logits, layout = scene(head, "list")
+    shift = head.readout.read(head.mixture, features, logits, layout).signs.shift
+    head.readout.trust.validated.copy_(validated * shift[0])
+    check(head, features, logits, layout)
+    check(head, features, None, layout)
 
 
-def test_labels_are_taken_before_total_doubt(device, make_mixture, make_readout):
-    features = torch.randn(50, 8, device=device)
-    mixture, readout = make_mixture(classes=6, device=device), make_readout(6, device)
-    gate = torch.tensor([1.0, 100.0, -50.0], device=device)
-    labels, _, confidence, *_ = predict(features, mixture, readout._replace(gate=gate))
-    assert (confidence == 1 / 4).all()
-    assert torch.equal(labels, predict(features, mixture, readout)[0]) and len(labels.unique()) > 1
+@pytest.mark.parametrize("kind", ["list", "voxels", "image"])
+@pytest.mark.parametrize("kept", [None, "density", "first scale", "correction", "novelty"])
+def test_terms_of_no_weight(device, make_head, kind, kept):
+    head = make_head(shortlist=3, device=device)
+    evidence, novelty = head.readout.evidence, head.readout.novelty
+    parts = {
+        "density": evidence.density_weight,
+        "first scale": evidence.context_weight[0],
+        "correction": evidence.correction,
+        "novelty": novelty.weights[1:],
+    }
+    others = evidence.context_weight[1:], evidence.base[1:], head.readout.trust.strengths
+    for part in *others, *(part for name, part in parts.items() if name != kept):
+        part.zero_()
+    head.readout.trust.validated.fill_(100)
+    check(head, *scene(head, kind))
 
 
-def test_no_points(device, make_mixture, make_readout):
-    features = torch.empty(2, 8, 0, device=device)
-    out = predict(features, make_mixture(device=device), make_readout(3, device))
-    assert [part.shape for part in out] == [(2, 0), (2, 3, 0), (2, 0), (2, 0), (2, 0)]
+@pytest.mark.parametrize("kind", ["list", "voxels", "image"])
+@pytest.mark.parametrize("shortlist", [None, 3])
+def test_far_and_bad_points(device, make_head, kind, shortlist):
+    head = make_head(shortlist=shortlist, unknown=[2], device=device)
+    features, logits, layout = scene(head, kind, masked=False)
+    x, h = (t if t.ndim == 2 else t[0, :, 0].T for t in (features, logits))
+    x[0, 1], x[1, 2] = torch.nan, -torch.inf
+    h[2, 3], h[3, 0], h[4, 1:] = torch.nan, torch.inf, -torch.inf
+    h[5, 3], h[6, 2] = -torch.inf, 200
+    x[7] *= 30
+    x[8] *= 1e30
+    h[9, 1] = 1e30
+    if layout.coords is not None:
+        layout.coords[10:13, 0] = torch.tensor([torch.nan, torch.inf, 1e30])
+    out = check(head, features, logits, layout)
+    assert (out.novelty.flatten() == torch.inf).nonzero().flatten().tolist() == [0, 1, 2, 3, 4]
+    assert (out.labels.flatten()[:5] == 1).all() and not out.trust.flatten()[:5].any()
+    check(head, features, None, layout)
 
 
-def test_wrong_shapes_are_refused(make_mixture, make_readout):
-    features, mixture = torch.randn(4, 8), make_mixture()
-    with pytest.raises(ValueError, match="readout for 3 classes"):
-        predict(features, mixture, make_readout(4))
-    with pytest.raises(ValueError, match=r"\(4, 3\).*received \(5, 3\)"):
-        predict(features, mixture, make_readout(3), torch.randn(5, 3))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("memory", ["channels last", "sliced"])
+def test_any_strides_and_precision(device, make_head, dtype, memory):
+    head = make_head(12, 9, device=device)
+    *inputs, layout = scene(head, "range image")
+    if memory == "sliced":
+        inputs = [t.to(dtype).repeat_interleave(2, 3)[..., ::2] for t in inputs]
+    else:
+        inputs = [t.to(dtype, memory_format=torch.channels_last) for t in inputs]
+    check(head, *inputs, layout)
+
+
+def test_batching_and_masked_padding_change_nothing(device, make_head):
+    head = make_head(shortlist=3, device=device)
+    features, logits, layout = scene(head, "voxels")
+    together = run(head, features, logits, layout)
+    own = (layout.scans == 1) & layout.mask
+    alone = run(
+        head, features[own], logits[own], Layout.of(features[own], coords=layout.coords[own])
+    )
+    assert_close(list(alone), [field[own] for field in together], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (1,)])
+def test_no_points_or_one(device, make_head, shape):
+    head = make_head(device=device)
+    out = run(head, *scene(head, shape, masked=False))
+    assert out.labels.shape == out.drift.shape == shape
+    assert out.probs.shape == (shape[0], 6, *shape[1:])
+
+
+def test_a_scan_with_every_point_masked(device, make_head):
+    head = make_head(shortlist=3, device=device)
+    features, logits, layout = scene(head, "voxels")
+    check(head, features, logits, layout._replace(mask=layout.scans == 1))
+    check(head, features, logits, layout._replace(mask=layout.scans < 0))
+
+
+def test_every_change_to_the_head_is_noticed(device, make_head):
+    head, other = make_head(device=device), make_head(device=device)
+    inputs = scene(head, "list")
+    changes = [
+        lambda: head.readout.evidence.bias.normal_(),
+        lambda: head.mixture.loc.data.add_(0.3),
+        lambda: setattr(head.readout, "trust", copy.deepcopy(other.readout.trust)),
+        lambda: head.load_state_dict(other.state_dict()),
+    ]
+    before = check(head, *inputs)
+    for change in changes:
+        change()
+        after = check(head, *inputs)
+        assert not torch.allclose(after.probs, before.probs)
+        before = after
+
+
+def test_gradients_take_the_definition(make_head):
+    head = make_head()
+    features, logits, layout = scene(head, "image")
+    out = run(head, features, logits.requires_grad_(), layout)
+    assert torch.autograd.grad(out.entropy.sum(), logits)[0].any()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SHAPES if kind not in ("list", "tokens")])
+def test_the_surroundings_of_some_points(device, make_head, kind):
+    head = make_head(device=device)
+    _, logits, layout = scene(head, kind)
+    logits.movedim(1, -1)[0].flatten()[:1].fill_(torch.nan)
+    index = layout.mask.nonzero()[1::3, 0]
+    got, want = (
+        surroundings_at(values, head.readout.valid, layout.mask, layout, index)
+        for values in (logits, logits.double())
+    )
+    assert_close(got, want, rtol=1e-5, atol=1e-5)
+
+
+def test_wrong_shapes_are_refused(make_head):
+    head = make_head()
+    features, logits, layout = scene(head, "voxels")
+    with pytest.raises(ValueError, match=r"\(200, 6\).*received \(199, 6\)"):
+        run(head, features, logits[1:], layout)
+    with pytest.raises(ValueError, match=r"coords of shape \(200, 3\)"):
+        run(head, features, logits, layout._replace(coords=layout.coords[1:]))
+    with pytest.raises(ValueError, match="scans from 0 to 2, received 1 to 3"):
+        run(head, features, logits, layout._replace(scans=layout.scans + 1))
+    with pytest.raises(ValueError, match="readout for 6 classes"):
+        make_head(classes=7).readout(head.mixture, features, logits, layout)

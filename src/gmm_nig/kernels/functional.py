@@ -1,16 +1,16 @@
 """The public functions: they check shapes, then call an operator or, in export, plain torch."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from ..support.internals import is_exporting
 from . import ops, reference
-from .parameters import Components, Mixture, Readout
-from .readout import Outputs, read_out
+from .backends import has_kernels
+from .parameters import Components, Constants, Mixture, Points, Weights
 
-__all__ = ["class_log_density", "log_density", "predict"]
-
-# Older versions of torch cannot tell exporting from compiling.
-_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+__all__ = ["class_log_density", "is_fused", "log_density", "neighbourhood_sums", "predict"]
 
 
 def log_density(x: Tensor, components: Components) -> Tensor:
@@ -34,45 +34,69 @@ def class_log_density(features: Tensor, mixture: Mixture) -> Tensor:
     of zero if its upstream gradient is zero.
     """
     mixture = _checked(features, mixture)
-    if _tracing():
+    if is_exporting():
         return reference.traceable_forward(features, mixture)
     return ops.density(features, _flat(mixture), mixture.num_classes)[0]
 
 
+def is_fused(values: Tensor) -> bool:
+    """Whether `predict` and `neighbourhood_sums` can take these features or logits."""
+    if is_exporting() or values.dtype == torch.float64:
+        return False
+    return has_kernels(values.device.type, values.device.index)
+
+
 def predict(
-    features: Tensor, mixture: Mixture, readout: Readout, host_logits: Tensor | None = None
-) -> Outputs:
-    """:func:`read_out` of :func:`class_log_density`, in one pass and with no gradient.
-
-    Takes features (N, F) or (B, F, *), and host logits (N, C) or (B, C, *). Returns labels,
-    probabilities, confidence, entropy and novelty.
-    """
-    features, mixture, classes = (
-        features.detach(),
-        _checked(features, mixture),
-        mixture.num_classes,
+    features: Tensor,
+    logits: Tensor | None,
+    points: Points,
+    mixture: Mixture,
+    weights: Weights,
+    constants: Constants,
+    shortlist: int,
+) -> list[Tensor]:
+    """The fields of `Readout.forward`'s prediction, in one operator and with no gradient."""
+    classes, dims = mixture.num_classes, mixture.components.mean.shape[1]
+    _check_points(features, points)
+    expected = (features.shape[0], classes, *features.shape[2:])
+    if logits is not None and (logits.shape != expected or logits.device != features.device):
+        raise ValueError(
+            f"expected logits of shape {expected} on {features.device}, one for each point and "
+            f"class, received {tuple(logits.shape)} on {logits.device}"
+        )
+    if weights.correction.shape != (classes, dims) or weights.valid.device != features.device:
+        raise ValueError(
+            f"expected a readout for {classes} classes of {dims} features on {features.device}, "
+            f"received one for {tuple(weights.correction.shape)} on {weights.valid.device}; move "
+            "the head to the features' device"
+        )
+    parameters = _flat(_checked(features, mixture))
+    return ops.predict(
+        features, logits, parameters, list(weights), list(constants), shortlist, *points[1:]
     )
-    shapes = [tuple(tensor.shape) for tensor in readout]
-    if shapes != [(classes,)] * 5 + [(3,)]:
-        raise ValueError(f"expected a readout for {classes} classes, received shapes {shapes}")
-    masks = (mask.to(features.device, torch.bool) for mask in readout[:2])
-    readout = Readout(*masks, *(_cast(tensor, features) for tensor in readout[2:]))
-    if host_logits is not None:
-        expected = (features.shape[0], classes, *features.shape[2:])
-        if host_logits.shape != expected:
+
+
+def neighbourhood_sums(logits: Tensor, valid: Tensor, index: Tensor, points: Points) -> Tensor:
+    """Around the n real points at `index`, the sums of softmax(logits), the energy and 1.
+
+    Takes logits (N, C) or (B, C, *) and the valid classes, (C,). Returns (n, S, C + 2).
+    """
+    _check_points(logits, points)
+    return ops.neighbourhood_sums(logits.detach(), valid, index, *points[1:])
+
+
+def _check_points(values: Tensor, points: Points) -> None:
+    shape = (values.shape[0], *values.shape[2:])
+    count = math.prod(shape)
+    for name, expected in ("scans", (count,)), ("coords", (count, 3)), ("mask", (count,)):
+        given = getattr(points, name)
+        if given is not None and (given.shape != expected or given.device != values.device):
             raise ValueError(
-                f"expected host logits of shape {expected}, one for each point and class, "
-                f"received {tuple(host_logits.shape)}"
+                f"expected {name} of shape {expected} on {values.device}, received "
+                f"{tuple(given.shape)} on {given.device}"
             )
-        host_logits = host_logits.detach().to(features.device)
-    if _tracing():
-        density = reference.traceable_forward(features, mixture)
-        return read_out(density, mixture.components.mean.shape[1], readout, host_logits)
-    return ops.predict(features, _flat(mixture), list(readout), host_logits)
-
-
-def _tracing() -> bool:
-    return _is_exporting() or torch.jit.is_tracing()
+    if tuple(points.shape) != shape:
+        raise ValueError(f"expected a layout of shape {shape}, received {tuple(points.shape)}")
 
 
 def _flat(mixture: Mixture) -> list[Tensor]:
@@ -102,4 +126,6 @@ def _checked(features: Tensor, mixture: Mixture) -> Mixture:
 
 def _cast(parameter: Tensor, features: Tensor) -> Tensor:
     dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
+    if parameter.dtype == dtype and parameter.device == features.device:
+        return parameter.detach() if parameter.requires_grad else parameter
     return parameter.detach().to(features.device, dtype)

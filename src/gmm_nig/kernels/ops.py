@@ -1,35 +1,14 @@
 """The torch operators: each allocates its result and has the device's backend fill it."""
 
-import functools
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference, threads  # noqa: F401  # threads must note the process before any fork
-from .parameters import Components, Mixture, Readout
+from . import backends, threads  # noqa: F401  # threads must note the process before any fork
+from .parameters import Components, Constants, Mixture, Points, Weights
 
-__all__ = ["density", "predict", "snapshot"]
-
-
-def _backend(features: Tensor) -> ModuleType:
-    return reference if features.dtype == torch.float64 else _fused(features.device)
-
-
-@functools.cache
-def _fused(device: torch.device) -> ModuleType:
-    if device.type == "cpu":
-        return import_module(".cpu", __package__)
-    if (
-        device.type == "cuda"
-        and find_spec("triton")
-        and torch.cuda.get_device_capability(device) >= (7, 0)
-    ):
-        return import_module(".gpu", __package__)
-    return reference
+__all__ = ["density", "neighbourhood_sums", "predict"]
 
 
 def _planes(tensor: Tensor) -> Tensor:
@@ -53,7 +32,9 @@ def _empty_density(
 def _density(features: Tensor, parameters: list[Tensor], classes: int) -> tuple[Tensor, Tensor]:
     out, snapshot = _empty_density(features, parameters, classes)
     if out.numel():
-        _backend(features).forward(_planes(features), _mixture(parameters, classes), _planes(out))
+        backends.of(features).forward(
+            _planes(features), _mixture(parameters, classes), _planes(out)
+        )
     return out, snapshot
 
 
@@ -66,28 +47,55 @@ def _empty_gradient(features: Tensor, *_: Any) -> Tensor:
 def _gradient(features: Tensor, parameters: list[Tensor], upstream: Tensor) -> Tensor:
     out, mixture = _empty_gradient(features), _mixture(parameters, upstream.shape[1])
     if out.numel():
-        _backend(features).backward(_planes(features), mixture, _planes(upstream), _planes(out))
+        backends.of(features).backward(_planes(features), mixture, _planes(upstream), _planes(out))
     return out
 
 
-def _empty_prediction(features: Tensor, _: Any, readout: list[Tensor], *__: Any) -> Any:
+def _points(values: Tensor, layout: Any) -> Points:
+    return Points((values.shape[0], *values.shape[2:]), *layout)
+
+
+def _empty_prediction(features: Tensor, _: Any, __: Any, weights: Any, *___: Any) -> list[Tensor]:
     batch, _, *grid = features.shape
-    weight = readout[2]
-    labels = weight.new_empty(batch, *grid, dtype=torch.int64)
-    summaries = (weight.new_empty(batch, *grid) for _ in range(3))
-    return labels, weight.new_empty(batch, len(weight), *grid), *summaries
+    labels = features.new_empty(batch, *grid, dtype=torch.int64)
+    probs = features.new_empty(batch, weights[0].shape[0], *grid, dtype=torch.float32)
+    return [labels, probs, *(probs.new_empty(batch, *grid) for _ in range(5))]
 
 
 def _predict(
-    features: Tensor, parameters: list[Tensor], readout: list[Tensor], host: Tensor | None
-) -> Any:
-    labels, probs, *summaries = outputs = _empty_prediction(features, parameters, readout)
+    features: Tensor,
+    logits: Tensor | None,
+    parameters: list[Tensor],
+    weights: list[Tensor],
+    constants: list[float],
+    shortlist: int,
+    *layout: Any,
+) -> list[Tensor]:
+    labels, probs, *summaries = out = _empty_prediction(features, logits, parameters, weights)
     if labels.numel():
-        out = [_planes(probs), *(_planes(tensor.unsqueeze(1)) for tensor in (labels, *summaries))]
-        mixture = _mixture(parameters, probs.shape[1])
-        host = None if host is None else _planes(host)
-        _backend(features).predict(_planes(features), mixture, Readout(*readout), host, out)
-    return outputs
+        backends.of(features).predict(
+            _planes(features),
+            None if logits is None else _planes(logits),
+            _points(features, layout),
+            _mixture(parameters, probs.shape[1]),
+            Weights(*weights),
+            Constants(*constants),
+            shortlist,
+            [_planes(probs), labels, *summaries],
+        )
+    return out
+
+
+def _empty_sums(logits: Tensor, _: Tensor, index: Tensor, *layout: Any) -> Tensor:
+    shape = index.shape[0], _points(logits, layout).num_scales, logits.shape[1] + 2
+    return logits.new_empty(shape, dtype=torch.float32)
+
+
+def _sums(logits: Tensor, valid: Tensor, index: Tensor, *layout: Any) -> Tensor:
+    out, points = _empty_sums(logits, valid, index, *layout), _points(logits, layout)
+    if out.numel():
+        backends.of(logits).neighbourhood_sums(_planes(logits), valid, index, points, out)
+    return out
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -127,14 +135,19 @@ gradient = _define(
     _gradient,
     _empty_gradient,
 )
+_LAYOUT = "SymInt num_scans, Tensor? scans, Tensor? coords, Tensor? mask, float[] scales"
 predict = _define(
     "predict",
-    "(Tensor features, Tensor[] parameters, Tensor[] readout, Tensor? host)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor features, Tensor? logits, Tensor[] parameters, Tensor[] weights, float[] constants,"
+    f" SymInt shortlist, {_LAYOUT}) -> Tensor[]",
     _predict,
     _empty_prediction,
 )
-# A clone that a compiler keeps, for a buffer that changes between forward and backward.
-snapshot = _define("snapshot", "(Tensor tensor) -> Tensor", torch.clone, torch.empty_like)
+neighbourhood_sums = _define(
+    "neighbourhood_sums",
+    f"(Tensor logits, Tensor valid, Tensor index, {_LAYOUT}) -> Tensor",
+    _sums,
+    _empty_sums,
+)
 torch.library.register_autograd(density, _backward, setup_context=_save)
 torch.library.register_autograd(gradient, _refuse)

@@ -7,10 +7,9 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from .parameters import Components, Mixture, Readout
-from .readout import read_out
+from .parameters import Components, Mixture
 
-__all__ = ["backward", "forward", "predict", "traceable_forward"]
+__all__ = ["backward", "forward", "traceable_forward"]
 
 _CHUNK_TERMS = {"cpu": 2**19}  # Within the cache. Other devices need fewer, larger launches.
 _DEVICE_CHUNK_TERMS = 2**23
@@ -35,16 +34,6 @@ def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) 
         if mixture.matrix.numel():
             gradient = _multiply(gradient, mixture.matrix)
         target.copy_(gradient.where((weight != 0).any(-1, keepdim=True), 0))
-
-
-def predict(
-    features: Tensor, mixture: Mixture, readout: Readout, host: Tensor | None, out: list[Tensor]
-) -> None:
-    """Fill out with probabilities, (B, C, S), then labels and three summaries, (B, 1, S)."""
-    forward(features, mixture, out[0])
-    labels, probs, *summaries = read_out(out[0], mixture.components.mean.shape[1], readout, host)
-    for target, result in zip(out, (probs, labels, *summaries), strict=True):
-        target.copy_(result.reshape(target.shape))
 
 
 def traceable_forward(features: Tensor, mixture: Mixture) -> Tensor:

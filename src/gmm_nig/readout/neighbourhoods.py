@@ -4,20 +4,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels import CELL_BITS, Points
 from ..support.layout import Layout
 from ..support.points import flat, unflat
 
-__all__ = ["SCALES", "VOXELS", "WINDOWS", "has_neighbourhoods", "neighbourhood_means"]
+__all__ = [
+    "SCALES",
+    "VOXELS",
+    "WINDOWS",
+    "has_neighbourhoods",
+    "kernel_points",
+    "neighbourhood_means",
+]
 
 VOXELS = (0.3, 0.0), (1.0, 0.5), (3.0, 0.0)  # metres, and an offset in cells that staggers edges
 WINDOWS = 3, 7, 21  # pixels
 SCALES = len(WINDOWS)
-_BITS = 16  # of a cell's number along each axis, which repeats after 19 km
 
 
 def has_neighbourhoods(layout: Layout) -> bool:
     """Whether points have positions, or lie in an image or a volume."""
     return layout.coords is not None or (len(layout.shape) in (3, 4) and max(layout.shape[1:]) > 1)
+
+
+def kernel_points(layout: Layout) -> Points:
+    """The layout and its neighbourhoods, as the kernels take them."""
+    scales = [float(size) for size in WINDOWS] if has_neighbourhoods(layout) else []
+    if layout.coords is not None:
+        scales = [grid[part] for part in (0, 1) for grid in VOXELS]
+    return Points(layout.shape, layout.num_scans, layout.scans, layout.coords, layout.mask, scales)
 
 
 def neighbourhood_means(values: Tensor, real: Tensor, layout: Layout) -> list[Tensor]:
@@ -52,6 +67,6 @@ def _voxel(values: Tensor, coords: Tensor, scans: Tensor, size: float, offset: f
     cells = (coords.nan_to_num(0, 0, 0) * (1 / size) + offset).floor().clamp(-1e9, 1e9).long()
     keys = scans
     for axis in cells.unbind(1):
-        keys = keys * 2**_BITS + axis % 2**_BITS
+        keys = keys * 2**CELL_BITS + axis % 2**CELL_BITS
     voxels = keys.unique(return_inverse=True)[1]
     return torch.zeros_like(values).index_add(0, voxels, values)[voxels]

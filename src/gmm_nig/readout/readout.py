@@ -14,6 +14,7 @@ from ..support.internals import FixedPrecision
 from ..support.layout import Layout
 from ..support.points import finite, flat, rows, unflat
 from ..support.precision import full_precision
+from . import fused
 from .evidence import Evidence, tempering
 from .neighbourhoods import has_neighbourhoods
 from .novelty import NoveltyScore
@@ -69,6 +70,17 @@ class Readout(FixedPrecision):
         self, mixture: ClassMixture, features: Tensor, logits: Tensor | None, layout: Layout
     ) -> Prediction:
         """Differentiable in features, (N, F) or (B, F, *), and logits, (N, C) or (B, C, *)."""
+        inputs = [features] if logits is None else [features, logits]
+        learning = torch.is_grad_enabled() and any(t.requires_grad for t in inputs)
+        if learning or not kernels.is_fused(features):
+            return self.unfused(mixture, features, logits, layout)
+        parts = mixture, self.evidence, self.trust, self.novelty
+        return fused.predict(parts, self.valid, self.shortlist, features, logits, layout)
+
+    def unfused(
+        self, mixture: ClassMixture, features: Tensor, logits: Tensor | None, layout: Layout
+    ) -> Prediction:
+        """`forward` in plain torch: the definition, which the kernels follow."""
         with full_precision(features):
             terms, log_q, signs, excess = self.read(mixture, features, logits, layout)
             valid = self.valid & mixture.present if logits is None else self.valid

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..support.layout import Layout
 from ..support.points import flat, rows
-from .neighbourhoods import SCALES, has_neighbourhoods, neighbourhood_means
+from .neighbourhoods import SCALES, has_neighbourhoods, kernel_points, neighbourhood_means
 
 __all__ = ["LOG_FLOOR", "SMOOTHING", "Around", "Terms", "surroundings", "surroundings_at"]
 
@@ -89,6 +90,12 @@ def surroundings_at(
     if not has_neighbourhoods(layout):
         picked = Layout((len(index),), 1)
         return surroundings(rows(logits, index).float(), valid, real[index], picked)[0]
+    if kernels.is_fused(logits) and not (logits.requires_grad and torch.is_grad_enabled()):
+        points = kernel_points(layout._replace(mask=real))
+        sums = kernels.neighbourhood_sums(logits, valid, index, points)
+        means = sums[..., :-1] / sums[..., -1:].clamp_min(1)
+        model = log_probs(rows(logits, index).float(), valid)[0]
+        return model, (means[..., :-1] + SMOOTHING).log(), means[:, SCALES // 2, -1]
     model, context, energy = surroundings(flat(logits).float(), valid, real, layout)[0]
     return model[index], context[index], energy[index]
 

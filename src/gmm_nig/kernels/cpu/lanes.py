@@ -17,8 +17,12 @@ from numba.extending import lower_builtin, lower_cast, models, register_model
 __all__ = [
     "BLOCK",
     "LANES",
+    "across",
+    "add_block",
     "claim",
+    "gather_block",
     "load",
+    "load_at",
     "maximum",
     "power_of_two",
     "prefetch",
@@ -26,6 +30,7 @@ __all__ = [
     "splat",
     "split",
     "store",
+    "store_at",
     "transpose_block",
     "where",
 ]
@@ -42,6 +47,7 @@ intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 _BITS = ir.VectorType(ir.IntType(1), LANES)
+_BLOCK = ir.VectorType(ir.FloatType(), BLOCK)
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -184,26 +190,95 @@ def store(_: Any, tile: Any, row: Any, value: Any) -> Any:
 
 
 @intrinsic
+def across(_: Any, x: Any) -> Any:
+    """The sum of all lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total, size = args[0], LANES
+        while size := size // 2:
+            order = ir.VectorType(ir.IntType(32), size)
+            halves = (order(list(range(at, at + size))) for at in (0, size))
+            total = builder.fadd(*(builder.shuffle_vector(total, total, half) for half in halves))
+        return builder.extract_element(total, cgutils.int32_t(0))
+
+    return types.float32(_lanes), emit
+
+
+@intrinsic
+def load_at(_: Any, line: Any, at: Any) -> Any:
+    """line[at : at + LANES], which must be contiguous."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, line, args[0], args[1:], _FLOATS), align=4)
+
+    return _lanes(line, types.intp), emit
+
+
+@intrinsic
+def store_at(_: Any, line: Any, at: Any, value: Any) -> Any:
+    """line[at : at + LANES] = value, where that is contiguous."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, line, args[0], args[1:2], _FLOATS), 4)
+
+    return types.void(line, types.intp, _lanes), emit
+
+
+def _plus(builder: Any, at: Any, by: int) -> Any:
+    return builder.add(at, at.type(by))
+
+
+def _transpose(builder: Any, sources: list[Any], targets: list[Any]) -> None:
+    half, order = BLOCK // 2, ir.VectorType(ir.IntType(32), BLOCK)
+    zips = [order([at + k // 2 + k % 2 * BLOCK for k in range(BLOCK)]) for at in (0, half)]
+    rows = [builder.load(source, align=4) for source in sources]
+    for _ in range(BLOCK.bit_length() - 1):  # log₂(BLOCK) perfect shuffles make a transpose.
+        rows = [builder.shuffle_vector(*rows[k::half], z) for k in range(half) for z in zips]
+    for column, target in zip(rows, targets, strict=True):
+        builder.store(column, target, align=4)
+
+
+@intrinsic
 def transpose_block(_: Any, source: Any, target: Any, i: Any, j: Any) -> Any:
     """Copy the BLOCK × BLOCK square at (i, j) from contiguous rows to contiguous columns."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def line(side: int, down: int, across: int) -> Any:
-            index = [
-                builder.add(at, at.type(by)) for at, by in ((args[2], down), (args[3], across))
-            ]
-            vector = ir.VectorType(ir.FloatType(), BLOCK)
-            return _address(context, builder, signature.args[side], args[side], index, vector)
-
-        half, order = BLOCK // 2, ir.VectorType(ir.IntType(32), BLOCK)
-        zips = [order([at + k // 2 + k % 2 * BLOCK for k in range(BLOCK)]) for at in (0, half)]
-        rows = [builder.load(line(0, k, 0), align=4) for k in range(BLOCK)]
-        for _ in range(BLOCK.bit_length() - 1):  # log₂(BLOCK) perfect shuffles make a transpose.
-            rows = [builder.shuffle_vector(*rows[k::half], z) for k in range(half) for z in zips]
-        for k, column in enumerate(rows):
-            builder.store(column, line(1, 0, k), align=4)
+        down = [[_plus(builder, args[2], k), args[3]] for k in range(BLOCK)]
+        along = [[args[2], _plus(builder, args[3], k)] for k in range(BLOCK)]
+        sources = [_address(context, builder, source, args[0], at, _BLOCK) for at in down]
+        targets = [_address(context, builder, target, args[1], at, _BLOCK) for at in along]
+        _transpose(builder, sources, targets)
 
     return types.void(source, target, types.intp, types.intp), emit
+
+
+@intrinsic
+def gather_block(_: Any, table: Any, index: Any, tile: Any, lane: Any, row: Any) -> Any:
+    """tile[row + j, lane + i] = table[index[lane + i], row + j], for i and j below BLOCK."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        sources, targets = [], []
+        for k in range(BLOCK):
+            at = [_plus(builder, args[3], k)]
+            chosen = builder.load(_address(context, builder, index, args[1], at, cgutils.intp_t))
+            sources.append(_address(context, builder, table, args[0], [chosen, args[4]], _BLOCK))
+            at = [_plus(builder, args[4], k), args[3]]
+            targets.append(_address(context, builder, tile, args[2], at, _BLOCK))
+        _transpose(builder, sources, targets)
+
+    return types.void(table, index, tile, types.intp, types.intp), emit
+
+
+@intrinsic
+def add_block(_: Any, source: Any, i: Any, target: Any, j: Any, at: Any) -> Any:
+    """target[j, at : at + BLOCK] += source[i, at : at + BLOCK]."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        term = _address(context, builder, source, args[0], [args[1], args[4]], _BLOCK)
+        total = _address(context, builder, target, args[2], [args[3], args[4]], _BLOCK)
+        builder.store(builder.fadd(*(builder.load(p, align=4) for p in (term, total))), total, 4)
+
+    return types.void(source, types.intp, target, types.intp, types.intp), emit
 
 
 @intrinsic

@@ -8,6 +8,7 @@ from numba import intp, njit, uintp
 from .lanes import (
     BLOCK,
     LANES,
+    gather_block,
     load,
     maximum,
     power_of_two,
@@ -23,16 +24,21 @@ from .lanes import (
 __all__ = [
     "GROUP",
     "MODERATE",
+    "NOTHING",
     "OPTIONS",
     "absolute",
     "exp",
     "extent",
+    "fetch",
+    "gather",
     "inline",
     "log",
     "logsumexp",
     "multiply",
     "pull_back",
     "score",
+    "score_classes",
+    "step",
     "transfer",
     "whiten",
 ]
@@ -41,11 +47,13 @@ GROUP = 16
 """Factors multiplied between two rescalings of the product."""
 MODERATE = 2.0**20
 """Products of four lengths up to this size, or down to its inverse root, fit float32."""
+NOTHING = (0, 0, 0, 0), (0, 0, 0, 0)
+"""Two empty extents."""
 
 # The kernels allocate nothing, so they need no reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INTERNAL: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
-_step, inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
+step, inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
 
 _LN2 = math.log(2)
 _HUGE = 2.0**60  # Its square still fits float32.
@@ -81,7 +89,7 @@ def exp(x: Any) -> Any:
     return where(x < -87.0, 0.0, (((tail * r + 0.5) * r + 1.0) * r + 1.0) * power_of_two(n))
 
 
-@_step
+@step
 def _copy(source: Any, target: Any) -> None:
     rows, points = source.shape
     if source.strides[1] == target.strides[1] == 4 and points == LANES:
@@ -100,7 +108,7 @@ def _copy(source: Any, target: Any) -> None:
                 target[i, j] = source[i, j]
 
 
-@_step
+@step
 def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
     """Move the points from ``start`` on between a strided (B, rows, S) array and a tile."""
     batch, at = divmod(start, array.shape[2])
@@ -116,10 +124,18 @@ def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
             tile[row, lane] = tile[row, 0]
 
 
+@step
+def gather(table: Any, index: Any, tile: Any) -> None:
+    """tile[:, lane] = table[index[lane]], for a table whose width is a multiple of BLOCK."""
+    for lane in range(0, LANES, BLOCK):
+        for row in range(0, table.shape[1], BLOCK):
+            gather_block(table, index, tile, lane, row)
+
+
 @inline
 def extent(array: Any, start: int) -> tuple[int, int, int, int]:
-    """Where the tile at ``start`` lies: its address, and its runs' number, step and bytes."""
-    batch, at = divmod(start, array.shape[2])
+    """Where the tile at ``start`` lies: its address, and its runs' number, stride and bytes."""
+    batch, at = divmod(start, max(array.shape[2], 1))
     image, down, across = array.strides
     address = intp(array.ctypes.data) + batch * image + at * across
     if down < across:
@@ -128,30 +144,39 @@ def extent(array: Any, start: int) -> tuple[int, int, int, int]:
 
 
 @inline
-def _prefetch(extent: Any, part: int, parts: int) -> None:
-    address, runs, step, length = extent
+def fetch(extent: Any, part: int, parts: int) -> None:
+    """Prefetch one of several parts of an extent, so that the work between hides the wait."""
+    address, runs, stride, length = extent
     while part < runs:
         for line in range(0, length, 64):
-            prefetch(address + part * step + line)
+            prefetch(address + part * stride + line)
         part += parts
 
 
-@_step
-def multiply(matrix: Any, source: Any, target: Any) -> None:
-    """target = matrix @ source, two rows at a time so that each load is used twice."""
-    for first in range(0, len(target), 2):
-        second = min(first + 1, len(target) - 1)
-        a = b = splat(0.0)
+@step
+def multiply(matrix: Any, source: Any, target: Any, upcoming: Any) -> None:
+    """target = matrix @ source, for as many rows at a time as the registers hold."""
+    last, rows = len(target) - 1, 4 if LANES == 64 else 2
+    for i in range(0, len(target), rows):
+        fetch(upcoming[0], i // rows, last // rows + 1)
+        fetch(upcoming[1], i // rows, last // rows + 1)
+        j, k, m = uintp(min(i + 1, last)), uintp(min(i + 2, last)), uintp(min(i + 3, last))
+        a = b = c = d = splat(0.0)
         for row in range(len(source)):
             x = load(source, row)
-            a += x * matrix[first, row]
-            b += x * matrix[second, row]
-        store(target, first, a)
-        store(target, second, b)
+            a += x * matrix[uintp(i), row]
+            b += x * matrix[j, row]
+            c += x * matrix[k, row]
+            d += x * matrix[m, row]
+        store(target, i, a)
+        store(target, j, b)
+        if rows == 4:
+            store(target, k, c)
+            store(target, m, d)
 
 
 @inline
-def whiten(model: Any, x: Any, z: Any) -> Any:
+def whiten(model: Any, x: Any, z: Any, upcoming: Any) -> Any:
     """z = matrix·(x − center). With no matrix, x and z are one tile.
 
     Returns NaN for each non-finite point, whose z is set to zero, and 0 for the others.
@@ -159,14 +184,14 @@ def whiten(model: Any, x: Any, z: Any) -> Any:
     if len(model.matrix):
         for f in range(len(x)):
             store(x, f, load(x, f) - model.center[f])
-        multiply(model.matrix, x, z)
-    poison = splat(0.0)
+        multiply(model.matrix, x, z, upcoming)
+    nan = splat(0.0)
     for d in range(len(z)):
-        poison += load(z, d) * 0.0
-    if some(poison != 0.0):
+        nan += load(z, d) * 0.0
+    if some(nan != 0.0):
         for d in range(len(z)):
-            store(z, d, where(poison != 0.0, 0.0, load(z, d)))
-    return poison
+            store(z, d, where(nan != 0.0, 0.0, load(z, d)))
+    return nan
 
 
 @inline
@@ -182,15 +207,16 @@ def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
     return twos * _LN2 + _log1p_small(product - 1.0)
 
 
-@_step
-def score(model: Any, z: Any, scores: Any, upcoming: Any) -> None:
-    """scores[m] = offset − exponent·log Π(1 + t²), with t = (z − μ)·w.
+@step
+def score(model: Any, z: Any, scores: Any, begin: int, upcoming: Any) -> None:
+    """offset − exponent·log Π(1 + t²), with t = (z − μ)·w, of the components from `begin` on.
 
     Meanwhile it prefetches two upcoming extents, a little with each component.
     """
-    for m in range(len(scores)):
-        _prefetch(upcoming[0], m, len(scores))
-        _prefetch(upcoming[1], m, len(scores))
+    for row in range(len(scores)):
+        fetch(upcoming[0], row, len(scores))
+        fetch(upcoming[1], row, len(scores))
+        m = uintp(begin + row)
         mean, inverse_scale, variance = model.mean[m], model.inverse_scale[m], model.variance[m]
         heavy_tailed = model.lead[m, 0] > 0
         product = splat(1.0)
@@ -218,7 +244,7 @@ def score(model: Any, z: Any, scores: Any, upcoming: Any) -> None:
         overflowed = peak * 0.0 != 0.0
         if some(overflowed):
             total = where(overflowed, _far_sum(z, mean, inverse_scale), total)
-        store(scores, m, model.offset[m] - total * model.exponent[m])
+        store(scores, row, model.offset[m] - total * model.exponent[m])
 
 
 @inline
@@ -235,6 +261,19 @@ def logsumexp(scores: Any, first: int, count: int) -> tuple[Any, Any]:
     return top, total
 
 
+@step
+def score_classes(model: Any, z: Any, scores: Any, out: Any, begin: int, upcoming: Any) -> None:
+    """out = the log-densities of the classes from `begin` on. scores has K rows for each."""
+    components = len(scores) // len(out)
+    score(model, z, scores, begin * components, upcoming)
+    for c in range(len(out)):
+        if components == 1:
+            store(out, c, load(scores, c))
+        else:
+            top, total = logsumexp(scores, c * components, components)
+            store(out, c, top + log(total))
+
+
 @inline
 def _weight(model: Any, upstream: Any, m: int) -> Any:
     """−2·exponent·upstream, flushed to zero before it could make slow subnormal products."""
@@ -242,7 +281,7 @@ def _weight(model: Any, upstream: Any, m: int) -> Any:
     return where(absolute(weight) < 1e-30, 0.0, weight)
 
 
-@_step
+@step
 def pull_back(model: Any, z: Any, upstream: Any, gradient: Any) -> None:
     """gradient[d] = Σ_m −2·exponent·upstream[m]·a / (a² + 1/w²), with a = z − μ."""
     reach = splat(0.0)

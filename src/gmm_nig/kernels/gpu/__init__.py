@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..parameters import Mixture, Readout
+from ..parameters import Mixture
 from . import passes
 from .tiles import POINTS, ROWS
 
-__all__ = ["backward", "forward", "predict"]
+__all__ = ["backward", "forward"]
 
 _MAX_PROGRAMS = 1024  # Several for each multiprocessor of the largest cards.
 # Prefetching across loop iterations could move a load of the scratch ahead of its barrier.
@@ -24,17 +24,6 @@ def forward(features: Tensor, mixture: Mixture, out: Tensor) -> None:
 def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) -> None:
     """Fill out, (B, F, S), with the features' gradient under upstream, (B, C, S)."""
     _launch(passes.backward, mixture, *_strided(features, upstream, out))
-
-
-def predict(
-    features: Tensor, mixture: Mixture, readout: Readout, host: Tensor | None, out: list[Tensor]
-) -> None:
-    """Fill out with probabilities, (B, C, S), then contiguous labels and summaries, (B, 1, S)."""
-    planes = _strided(features, features if host is None else host, out[0])
-    weights = (tensor.contiguous() for tensor in readout)
-    classes = 1 << (mixture.num_classes - 1).bit_length()
-    lanes = max(1, POINTS.value * ROWS.value // max(classes, ROWS.value))
-    _launch(passes.predict, mixture, *planes, *out[1:], *weights, host is not None, classes, lanes)
 
 
 def _strided(*tensors: Tensor) -> list[Any]:

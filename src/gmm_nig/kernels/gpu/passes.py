@@ -8,10 +8,9 @@ A strided (B, rows, S) tensor arrives as a pointer and its three strides. F is 0
 import triton
 import triton.language as tl
 
-from .readout import read_out
 from .tiles import POINTS, ROWS, logsumexp, multiply, pull_back, read, rows, score, whiten, write
 
-__all__ = ["backward", "forward", "predict"]
+__all__ = ["backward", "forward"]
 
 
 @triton.jit
@@ -40,8 +39,8 @@ def forward(
     z, scores = _tiles(scratch, room, D)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
         b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
-        poison = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, poison, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        nan = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
+        score(z, nan, mean, inverse_scale, exponent, offset, scores, C * K, D)
         for first in range(0, C, ROWS):
             c = first + tl.arange(0, ROWS)
             top, total = logsumexp(scores, c, tl.arange(0, POINTS), C, K)
@@ -61,8 +60,8 @@ def backward(
     z, scores = _tiles(scratch, room, D)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
         b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
-        poison = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, poison, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        nan = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
+        score(z, nan, mean, inverse_scale, exponent, offset, scores, C * K, D)
         for first in range(0, C, ROWS):  # Each score gives way to its own upstream gradient.
             c = first + tl.arange(0, ROWS)
             top, total = logsumexp(scores, c, tl.arange(0, POINTS), C, K)
@@ -91,44 +90,3 @@ def backward(
                 block = multiply(matrix, f, d, F, D, 1, F, tl.load(rows(z, d)), block)
             write(columns, out_f, f, F, live, block)
         tl.debug_barrier()
-
-
-@triton.jit(do_not_specialize=["count", "size"])
-def predict(
-    x, x_b, x_f, x_s,
-    host, host_b, host_c, host_s,
-    probs, probs_b, probs_c, probs_s,
-    labels, confidence, entropy, novelty,
-    seen, borrowed, weight, host_weight, bias, gate,
-    HOSTED: tl.constexpr, CLASSES: tl.constexpr, LANES: tl.constexpr,
-    center, matrix, mean, inverse_scale, exponent, offset,
-    scratch, room, count, size,
-    F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
-    """The whole of inference. The labels and the three summaries are flat.
-
-    The readout holds all classes at once, padded to CLASSES, for LANES points at a time.
-    """
-    z, scores = _tiles(scratch, room, D)
-    for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
-        b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
-        poison = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, poison, mean, inverse_scale, exponent, offset, scores, C * K, D)
-        c = tl.arange(0, CLASSES)
-        for first in range(0, POINTS, LANES):
-            lanes = first + tl.arange(0, LANES)
-            image, place, real = _points(tile, lanes, count, size)
-            top, total = logsumexp(scores, c, lanes, C, K)
-            logits = top
-            if HOSTED:
-                logits = read(host + image * host_b + place * host_s, host_c, c, C, real)
-            p, label, sureness, spread, strangeness = read_out(
-                top + tl.log(total), logits, c,
-                seen, borrowed, weight, host_weight, bias, gate, HOSTED, D, C,
-            )  # fmt: skip
-            write(probs + image * probs_b + place * probs_s, probs_c, c, C, real, p)
-            n = image * size + place
-            tl.store(labels + n, label, real)
-            tl.store(confidence + n, sureness, real)
-            tl.store(entropy + n, spread, real)
-            tl.store(novelty + n, strangeness, real)

@@ -71,7 +71,7 @@ def whiten(columns, stride, live, center, matrix, z, F: tl.constexpr, D: tl.cons
 
     Returns NaN for each non-finite point, whose z is made finite, and 0 for the others.
     """
-    poison = tl.zeros((POINTS,), tl.float32)
+    nan = tl.zeros((POINTS,), tl.float32)
     for first in range(0, D, ROWS):
         d = first + tl.arange(0, ROWS)
         if F == 0:
@@ -82,10 +82,10 @@ def whiten(columns, stride, live, center, matrix, z, F: tl.constexpr, D: tl.cons
                 f = start + tl.arange(0, ROWS)
                 x = read(columns, stride, f, F, live) - tl.load(center + f, f < F, 0.0)[:, None]
                 block = multiply(matrix, d, f, D, F, F, 1, x, block)
-        poison += tl.sum(block * 0.0, 0)
+        nan += tl.sum(block * 0.0, 0)
         tl.store(rows(z, d), tl.where(tl.abs(block) < INFINITY, block, 0.0))
     tl.debug_barrier()
-    return poison
+    return nan
 
 
 @triton.jit
@@ -114,10 +114,8 @@ def _group_sum(z, mean, inverse_scale, m, first, COUNT: tl.constexpr, D: tl.cons
 
 
 @triton.jit
-def score(
-    z, poison, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: tl.constexpr
-):
-    """scores[m] = offset − exponent·Σ_d log(1 + t²) + poison."""
+def score(z, nan, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: tl.constexpr):
+    """scores[m] = offset − exponent·Σ_d log(1 + t²) + nan."""
     WHOLE: tl.constexpr = D // _GROUP * _GROUP
     for first in range(0, M, ROWS):
         index = first + tl.arange(0, ROWS)
@@ -134,7 +132,7 @@ def score(
                 far += tl.where(t > _HUGE, 2.0, 1.0) * tl.log(tl.where(t > _HUGE, t, 1.0 + t * t))
             total = tl.where(total < INFINITY, total, far)
         total = tl.load(offset + m)[:, None] - tl.load(exponent + m)[:, None] * total
-        tl.store(rows(scores, index), total + poison[None, :])
+        tl.store(rows(scores, index), total + nan[None, :])
     tl.debug_barrier()
 
 
