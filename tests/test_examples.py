@@ -1,4 +1,4 @@
-"""The examples in examples/hosts, and each host's own way to save, resume and test.
+"""The examples in examples/hosts, and each framework's own way to save, resume and test.
 
 Tests named `torchvision_env` run from `make hosts`.
 """
@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import gmm_nig
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "hosts"
-HOSTS = ["deeplabv3", "lightning_module", "ptv3", "segformer", "smp_unet", "sphereformer"]
+SCRIPTS = ["deeplabv3", "lightning_module", "ptv3", "segformer", "smp_unet", "sphereformer"]
 
 
 @pytest.fixture(autouse=True)
@@ -37,23 +37,23 @@ def assert_learned(out, labels):
     assert (out.labels == labels)[known].sum() > labels[known].bincount().max()
 
 
-@pytest.mark.parametrize("host", HOSTS)
-def test_example_adds_at_most_five_lines(host):
-    lines = (EXAMPLES / f"{host}.py").read_text(encoding="utf-8").splitlines()
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_example_adds_at_most_five_lines(script):
+    lines = (EXAMPLES / f"{script}.py").read_text(encoding="utf-8").splitlines()
     assert 3 <= sum("  # +" in line for line in lines) <= 5
     unmarked = [line for line in lines if "  # +" not in line and "gmm_nig.lidar" not in line]
     assert not [line for line in unmarked if "gmm_nig" in line or "uq." in line]
 
 
-@pytest.mark.parametrize("host", ["lightning_module", "segformer", "sphereformer"])
-def test_example_learns(example, host):
-    assert_learned(*example(host).main())
+@pytest.mark.parametrize("script", ["lightning_module", "segformer", "sphereformer"])
+def test_example_learns(example, script):
+    assert_learned(*example(script).main())
 
 
-@pytest.mark.parametrize("host", ["deeplabv3", "ptv3", "smp_unet"])
-def test_torchvision_env_example_learns(example, host):
+@pytest.mark.parametrize("script", ["deeplabv3", "ptv3", "smp_unet"])
+def test_torchvision_env_example_learns(example, script):
     pytest.importorskip("torchvision")
-    assert_learned(*example(host).main())
+    assert_learned(*example(script).main())
 
 
 def test_torchvision_env_lraspp_through_its_summed_logits(example):
@@ -78,66 +78,66 @@ def crops(example):
 
 
 def test_trainer_resumes_and_reloads_exactly(example, crops, tmp_path):
-    host, image = example("segformer"), crops[7][0][None]
-    host.write_tiny_model(tmp_path / "start")
-    whole, uq = host.build(tmp_path / "start")
-    host.build_trainer(whole, crops, tmp_path / "whole", steps=6).train()
+    script, image = example("segformer"), crops[7][0][None]
+    script.write_tiny_model(tmp_path / "start")
+    whole, uq = script.build(tmp_path / "start")
+    script.build_trainer(whole, crops, tmp_path / "whole", steps=6).train()
 
-    resumed, _ = host.build(tmp_path / "start")
-    trainer = host.build_trainer(resumed, crops, tmp_path / "resumed", steps=6)
+    resumed, _ = script.build(tmp_path / "start")
+    trainer = script.build_trainer(resumed, crops, tmp_path / "resumed", steps=6)
     trainer.train(resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-3"))
     assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
     uq.calibrate(DataLoader(crops[6:]), progress=False)
     whole.save_pretrained(tmp_path / "final")
-    assert_close(host.reload(tmp_path / "final")[1].predict(image), uq.predict(image))
+    assert_close(script.reload(tmp_path / "final")[1].predict(image), uq.predict(image))
     with pytest.raises(gmm_nig.NotFittedError):  # from_pretrained alone leaves the head out
-        host.build(tmp_path / "final")[0](image)
+        script.build(tmp_path / "final")[0](image)
 
 
 def test_head_built_inside_from_pretrained_is_refused(example, tmp_path):
-    host = example("segformer")
+    script = example("segformer")
 
-    class Subclass(host.SegformerForSemanticSegmentation):
+    class Subclass(script.SegformerForSemanticSegmentation):
         def __init__(self, config):
             super().__init__(config)
             gmm_nig.replace_classifier(self)
 
-    host.write_tiny_model(tmp_path)
+    script.write_tiny_model(tmp_path)
     with pytest.raises(ValueError, match="after from_pretrained"):
         Subclass.from_pretrained(tmp_path)
 
 
 def test_lightning_resumes_and_reloads_exactly(example, crops, tmp_path):
-    host, image = example("lightning_module"), crops[7][0][None]
+    script, image = example("lightning_module"), crops[7][0][None]
     loaders = DataLoader(crops[:3]), DataLoader(crops[6:7])
 
     def fresh():
         torch.manual_seed(0)
-        module = host.Segmenter()
+        module = script.Segmenter()
         module.net.dropout.p = 0  # Lightning does not save the random state
         return module
 
     whole, first, resumed = fresh(), fresh(), fresh()
-    host.build_trainer(tmp_path / "whole", epochs=2).fit(whole, *loaders)
-    trainer = host.build_trainer(tmp_path / "parts", epochs=1)
+    script.build_trainer(tmp_path / "whole", epochs=2).fit(whole, *loaders)
+    trainer = script.build_trainer(tmp_path / "parts", epochs=1)
     trainer.fit(first, *loaders)
     path = trainer.checkpoint_callback.best_model_path
-    trainer = host.build_trainer(tmp_path / "resumed", epochs=2)
+    trainer = script.build_trainer(tmp_path / "resumed", epochs=2)
     trainer.fit(resumed, *loaders, ckpt_path=path)
     assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
     resumed.uq.calibrate(DataLoader(crops[3:6]), progress=False)
     trainer.save_checkpoint(tmp_path / "final.ckpt")
-    loaded = host.Segmenter.load_from_checkpoint(tmp_path / "final.ckpt", weights_only=True)
+    loaded = script.Segmenter.load_from_checkpoint(tmp_path / "final.ckpt", weights_only=True)
     assert_close(loaded.uq.predict(image), resumed.uq.predict(image))
 
 
 def test_lightning_sanity_check_names_its_remedy(example, crops, tmp_path):
-    host = example("lightning_module")
-    trainer = host.L.Trainer(default_root_dir=tmp_path, max_epochs=1, devices=1, logger=False)
+    script = example("lightning_module")
+    trainer = script.L.Trainer(default_root_dir=tmp_path, max_epochs=1, devices=1, logger=False)
     with pytest.raises(gmm_nig.NotFittedError, match="num_sanity_val_steps=0"):
-        trainer.fit(host.Segmenter(), DataLoader(crops), DataLoader(crops))
+        trainer.fit(script.Segmenter(), DataLoader(crops), DataLoader(crops))
 
 
 @pytest.fixture
@@ -151,8 +151,8 @@ def voxels(example):
 
 def test_sphereformer_contract(example, voxels):
     """In train.py's order: optimiser, DataParallel, a strict load of softmax weights, autocast."""
-    host = example("sphereformer")
-    softmax, model = nn.DataParallel(host.StandIn()).state_dict(), host.StandIn()
+    script = example("sphereformer")
+    softmax, model = nn.DataParallel(script.StandIn()).state_dict(), script.StandIn()
     uq = gmm_nig.replace_classifier(model, ignore_index=255)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     parallel = nn.DataParallel(model)
@@ -248,7 +248,7 @@ def test_pointcept_recipe(monkeypatch, tmp_path):
     tester.model, tester.cfg, tester.totals = build(), SimpleNamespace(save_path=tmp_path), {}
     tester.model.load_state_dict(model.state_dict(), strict=True)
     uq = gmm_nig.replace_classifier(tester.model)
-    assert uq.head.calibration.active == 1
+    assert uq.head.status.calibrated
 
     # Points 100 to 199 are in both fragments, and `inverse` goes on to the original points.
     inverse = np.random.default_rng(0).integers(300, size=500)

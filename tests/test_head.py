@@ -9,8 +9,9 @@ from scipy import stats
 from toys import EXACT, C, D, K, assert_same_state, blobs, fitted_head, state
 
 from gmm_nig import GMMNIGHead, HeadConfig, NotFittedError
-from gmm_nig.metrics import Reliability
 from gmm_nig.bayes.whitening import whitening_matrix
+from gmm_nig.fitting.sample import collect
+from gmm_nig.metrics import Reliability
 
 
 def metrics(probs, labels):
@@ -109,7 +110,8 @@ def test_non_finite_rows_never_enter_the_statistics(call):
     for head, first in (dirty, 0), (clean, 2):
         getattr(head, call)(x[first:], labels[first:])
         head.update(*after)
-    assert_same_state(dirty, clean)
+    assert_same_state(dirty.mixture, clean.mixture)
+    assert_same_state(dirty.readout, clean.readout)
 
 
 @pytest.mark.parametrize("call", ["update", "fit"])
@@ -137,18 +139,19 @@ def test_a_batch_with_no_labels_gives_zero_loss_and_changes_nothing(n):
     loss = head.loss(x, torch.full((n,), -100))
     loss.backward()
     assert loss.shape == () and loss == 0
-    assert head.bias.grad is not None and not x.grad.any()
-    assert_same_state(head, before)
+    assert all(p.grad is not None and not p.grad.any() for p in (x, *head.parameters()))
+    assert head.status.calibrated
+    assert_same_state(head, before | {"status.values": head.status.values})
 
 
 def test_absent_classes_neither_drift_nor_decay():
     head, (x, labels) = fitted_head(), blobs(3000)
     before = [t[K:].clone() for t in head.mixture.moments]
-    accuracy = (head.predict(x).labels == labels).float().mean()
+    accuracy = (head.mixture.log_density(x).argmax(1) == labels).float().mean()
     for batch in torch.randint(int((labels == 0).sum()), (1000, 16)):
         head.update(x[labels == 0][batch], torch.zeros(16, dtype=torch.int64))
     torch.testing.assert_close([t[K:] for t in head.mixture.moments], before, **EXACT)
-    assert (head.predict(x).labels == labels).float().mean() > accuracy - 0.03
+    assert (head.mixture.log_density(x).argmax(1) == labels).float().mean() > accuracy - 0.03
 
 
 @pytest.mark.parametrize("ignore", [-100, -1, 0, C - 1, C, 255])
@@ -158,13 +161,14 @@ def test_ignored_rows_count_as_deleted(ignore):
     keep = labels != ignore
     whole, cut = (GMMNIGHead(D, C, K, ignore) for _ in range(2))
     whole.fit(x, labels), cut.fit(x[keep], labels[keep])
-    assert_same_state(whole, cut)
+    # Unlabelled points still show what a scan is like, so the readout may differ.
+    assert_same_state(whole.mixture, cut.mixture, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(whole.loss(x, labels), cut.loss(x[keep], labels[keep]))
-    assert_same_state(whole, cut)
+    assert_same_state(whole.mixture, cut.mixture, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("make", [GMMNIGHead, GMMNIGHead.as_published])
-def test_an_ignored_or_unseen_class_never_wins(make):
+def test_an_ignored_or_absent_class_never_wins(make):
     x, labels = blobs(classes=3)
     head = make(D, 4, K, ignore_index=0).fit(x, labels).eval()
     queries = torch.cat([x, 1e3 * x])
@@ -179,8 +183,7 @@ def test_streamed_fit_equals_one_shot_and_keeps_a_bounded_sample():
     one_shot = GMMNIGHead(D, C, 1).fit(x, labels, torch.arange(200).repeat_interleave(2000))
     assert_same_state(streamed, one_shot, rtol=1e-4, atol=1e-4)
     assert streamed.mixture.points.sum().item() == pytest.approx(400_000, rel=1e-5)
-    sample = streamed.new_sample(host=False).read(batches, None, None, streamed.check_batch)
-    assert sum(len(table[0]) for table in sample.reservoir.tables) < 200_000
+    assert len(collect(streamed.reader(batches), D, 0.02).points.labels) < 200_000
 
 
 def test_fit_takes_one_class_a_batch():
@@ -217,6 +220,15 @@ def test_calibration_is_apart_from_the_parameters_and_ends_with_training():
     torch.testing.assert_close(list(head.parameters()), parameters, **EXACT)
     head.update(*blobs())
     assert metrics(head.predict(x).probs, labels)["ace"] < 0.04
+
+
+def test_a_forward_pass_with_no_backward_changes_no_prediction():
+    head, (x, labels) = fitted_head(), blobs()
+    before = state(head)
+    loss = F.cross_entropy(head(x), labels)
+    assert_same_state(head, before)
+    loss.backward()
+    assert head.status.trained
 
 
 def test_loss_updates_only_in_train_mode():

@@ -63,7 +63,7 @@ def test_both_lovasz_paths_agree_on_a_scan_with_ties(monkeypatch):
     probs, labels = problem(20_000, 6, skill=5)
     probs, labels[::5] = probs.bfloat16().float(), -100
     fast, slopes = with_gradient(lovasz_softmax, probs, labels)
-    monkeypatch.setattr(losses, "_on_host", lambda x: False)
+    monkeypatch.setattr(losses, "can_read", lambda x: False)
     assert_close(fast, lovasz_softmax(probs, labels))
     # Ties leave a choice of subgradient, and any of them bounds the convex loss from below.
     moved = probs.lerp(problem(20_000, 6)[0], 1e-3)
@@ -157,7 +157,7 @@ def test_bad_labels_are_refused_on_the_cpu_and_masked_elsewhere(loss, monkeypatc
         loss(probs, labels[1:])
     # The meta device has no values, so any wait on one would raise.
     assert with_gradient(loss, probs.to("meta"), labels.to("meta"))[1].shape == probs.shape
-    monkeypatch.setattr(losses, "_on_host", lambda x: False)
+    monkeypatch.setattr(losses, "can_read", lambda x: False)
     assert_close(loss(probs, labels), loss(probs[1:], labels[1:]))
 
 

@@ -1,5 +1,6 @@
 """The head: a mixture for each class's features, and the readout that turns it into trust."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,11 +22,12 @@ from .readout.linear import LinearTerm
 from .state.formats import FORMAT, encode
 from .state.loading import prepare_state
 from .state.status import Status
-from .support.checks import NotFittedError, check_features, plain
+from .support.checks import NotFittedError, check_features, is_eager, plain
 from .support.collectives import Ranks
 from .support.internals import FixedPrecision, before_loading, in_backward, is_learning
 from .support.layout import Layout
 from .support.points import class_counts
+from .support.precision import full_precision
 from .support.targets import Targets
 
 __all__ = ["GMMNIGHead"]
@@ -53,6 +55,7 @@ class GMMNIGHead(FixedPrecision):
 
     Attributes:
         summary: That of the latest `fit` or `calibrate`.
+        mark: A checksum on `confidence`, by which a tool knows this head's predictions.
         witnesses: See `fitting.Fit`.
         released_state: The state of format 1 that was just loaded, which saved tools refer to.
 
@@ -89,12 +92,9 @@ class GMMNIGHead(FixedPrecision):
                 "Expected the density or a model's logits, received neither. Keep one."
             )
         super().__init__()
-        self.in_features, self.num_classes, self.ignore_index = (
-            in_features,
-            num_classes,
-            ignore_index,
-        )
-        self.config, self.hosted, self.sync = config, hosted, sync
+        self.in_features, self.num_classes = in_features, num_classes
+        self.ignore_index = ignore_index
+        self.config, self.hosted, self.sync, self.mark = config, hosted, sync, 0
         self.summary: fitting.Summary | None = None
         self.released_state: dict[str, Tensor] | None = None
         own = config.linear and config.scaling and not hosted
@@ -137,13 +137,11 @@ class GMMNIGHead(FixedPrecision):
             return self._predict(features, host_logits, layout).logits()
         features = check_features(features, self.in_features)
         if self.linear.layer is not None and is_learning() and not self.status.trained:
-            self.status.set(trained=1)
+            return self._first_logits(features)
         if (logits := self.logits(features, host_logits)) is not None:
             return logits
-        density, evidence = (
-            self.mixture.log_density(features).movedim(1, -1),
-            self.readout.evidence,
-        )
+        evidence = self.readout.evidence
+        density = self.mixture.log_density(features).movedim(1, -1)
         density = density.where(~density.isnan(), 0)
         bias = evidence.log_frequency.masked_fill(~self.readout.valid, -120)
         return (evidence.alone * (density - density.detach().amax(-1, True)) + bias).movedim(-1, 1)
@@ -153,7 +151,10 @@ class GMMNIGHead(FixedPrecision):
     ) -> Prediction:
         """Labels and their uncertainty, in either mode, with no gradient."""
         with torch.no_grad():
-            return self._predict(features, host_logits, layout)
+            out = self._predict(features, host_logits, layout)
+        if is_eager():
+            vars(out.confidence)["mark"] = self.mark
+        return out
 
     def loss(
         self,
@@ -196,7 +197,7 @@ class GMMNIGHead(FixedPrecision):
     ) -> None:
         """One streaming Sinkhorn-EM and conjugate step, which ends any calibration.
 
-        After the first 64 calls, only every eighth takes its batch: features change slowly by then.
+        After the first 64 calls, only every eighth takes its batch, since features change slowly.
         """
         features, status = check_features(features, self.in_features).detach(), self.status
         eager, ranks = not torch.compiler.is_compiling(), Ranks.of(self.sync, self.device)
@@ -206,12 +207,10 @@ class GMMNIGHead(FixedPrecision):
             return status.set(updates=status.updates + 1)
         layout = layout or Layout.of(features)
         labels = self.targets(features, labels, self.num_classes, layout)[1]
-        scans = (
-            layout.scan_ids(labels.device)
-            if groups is None
-            else layout.ids(groups, labels.device, "groups")
-        )
-        count = layout.num_scans if groups is None else None
+        if groups is None:
+            scans, count = layout.scan_ids(labels.device), layout.num_scans
+        else:
+            scans, count = layout.ids(groups, labels.device, "groups"), None
         counts = class_counts(labels, scans, count, self.num_classes, self.config.scan_correlation)
         if status.calibrated:
             if eager and not ranks.total(counts)[0].any():
@@ -270,14 +269,20 @@ class GMMNIGHead(FixedPrecision):
         """The linear term, (N, C) or (B, C, *); None if there is none, or it is not yet trained."""
         if not (self.hosted or self.status.trained):
             return None
-        return self.linear(features, host_logits, self.mixture, self.readout.valid)
+        with full_precision(features):
+            return self.linear(features, host_logits, self.mixture, self.readout.valid)
 
     def reader(
         self, loader: Any, labels: Any = None, groups: Any = None, host_logits: Any = None
     ) -> fitting.Reader:
-        """The batches of a loader of features, as `fit` reads them. A reader is returned as it is."""
+        """The batches of a loader of features, as `fit` reads them. A reader stays as it is."""
         if isinstance(loader, fitting.Reader):
             return loader
+        if host_logits is not None and not self.hosted:
+            raise ValueError(
+                "Expected features alone, received host_logits, which this head would not use. "
+                "Build it with hosted=True."
+            )
 
         def forward(features: Tensor) -> fitting.Pass:
             features = check_features(features, self.in_features)
@@ -310,6 +315,16 @@ class GMMNIGHead(FixedPrecision):
             f"components={self.mixture.components}, ignore_index={self.ignore_index}"
         )
 
+    def _first_logits(self, features: Tensor) -> Tensor:
+        """The head's own linear term counts in prediction once a gradient has reached it."""
+        with full_precision(features):
+            logits = self.linear(features, None, self.mixture, self.readout.valid)
+        if not is_eager():
+            self.status.set(trained=1)
+        elif logits.requires_grad:
+            logits.register_hook(lambda _: self.status.set(trained=1))
+        return logits
+
     def _predict(
         self, features: Tensor, host_logits: Tensor | None, layout: Layout | None
     ) -> Prediction:
@@ -328,9 +343,9 @@ class GMMNIGHead(FixedPrecision):
         if not (self.config.keep_labels and host_logits is not None):
             return out
         own = plain(host_logits).argmax(1)
-        labels = own.where(
-            (out.labels < host_logits.shape[1]) & (out.novelty < torch.inf), out.labels
-        )
+        # An added class, and an invalid point, keep the head's label.
+        kept = (out.labels < host_logits.shape[1]) & (out.novelty < torch.inf)
+        labels = own.where(kept, out.labels)
         return out._replace(labels=labels, confidence=out.probs.gather(1, labels[:, None])[:, 0])
 
     @contextmanager
@@ -354,10 +369,11 @@ class GMMNIGHead(FixedPrecision):
 
     def _read_status(self) -> None:
         self.status.read()
-        self.readout.shortlist, self._fitted = (
-            self.status.shortlist,
-            bool(self.mixture.present.any()),
-        )
+        self.readout.shortlist = self.status.shortlist
+        self._fitted = bool(self.mixture.present.any())
+        parts = self.options, self.witnesses.flatten(), self.readout.evidence.bias
+        values = torch.cat([*parts, self.mixture.center, self.mixture.offset])
+        self.mark = zlib.crc32(values.cpu().numpy().tobytes())
 
     def _loaded(self, _: Any) -> None:
         self.status.revision += 1

@@ -105,12 +105,18 @@ def test_auxiliary_head_is_listed_however_deep():
     assert listed(block(body=body, classifier=conv(32, 5))) == ["body.stage.side", "classifier"]
 
 
-@pytest.mark.parametrize("last", [partial(nn.ConvTranspose2d, 16, 20, 2), partial(conv, 16, 1)])
-def test_a_layer_that_cannot_take_the_head_does_not_pass_it_on(last):
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        (partial(nn.ConvTranspose2d, 16, 20, 2), "^(?!.*binary).*plain convolution.*features="),
+        (partial(conv, 16, 1), "binary task needs two channels"),
+    ],
+)
+def test_a_layer_that_cannot_take_the_head_does_not_pass_it_on(last, cause):
     encoder = block(down=conv(3, 16), output_conv=conv(16, 20))
     model = block(encoder=encoder, decoder=block(output_conv=last()))
     assert listed(model) == ["encoder.output_conv", "decoder.output_conv"]
-    assert listed(model, "decoder", "plain convolution") == ["decoder.output_conv"]
+    assert listed(model, "decoder", cause) == ["decoder.output_conv"]
 
 
 def test_a_named_layer_is_taken_as_it_is():

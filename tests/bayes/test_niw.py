@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from scipy.stats import multivariate_t
 from torch.testing import assert_close
 
-from gmm_nig import multivariate_t as module
-from gmm_nig.bayes.niw import LowRankStudentT, NIWPosterior, truncate
+from gmm_nig.bayes import multivariate_t as module
+from gmm_nig.bayes.multivariate_t import LowRankStudentT, truncate
 from gmm_nig.bayes.nig import NIGPosterior
+from gmm_nig.bayes.niw import NIWPosterior
 
 
 def normal(*shape):

@@ -87,7 +87,7 @@ def test_non_finite_rows_and_refused_calls_leave_no_trace():
     x[0, 1], r[1, 0] = math.inf, math.nan
     posterior.update(x, r)
     clean.update(x[2:], r[2:])
-    for bad, message in ((x[:, :2], r), r"\(N, 3\)"), ((x, -r), ">= 0"), ((x, r.T), "shape"):
+    for bad, message in ((x[:, :2], r), r"\(N, 3\)"), ((x, -r), "≥ 0"), ((x, r.T), "shape"):
         with pytest.raises(ValueError, match=message):
             posterior.update(*bad)
     assert_same_state(posterior, clean)

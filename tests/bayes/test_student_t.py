@@ -77,8 +77,8 @@ def test_take_goes_from_pixels_to_points():
     points = grid.take(torch.tensor([27, 0, 27]))
     assert torch.equal(points.probs[0], grid.probs[1, :, 1, 2])
     assert points.novelty[2] == grid.novelty[1, 1, 2]
-    with pytest.raises(ValueError, match="received -1"):
-        grid.take(torch.tensor([-1]))
+    with pytest.raises(ValueError, match="received -2"):
+        grid.take(torch.tensor([-2]))
 
 
 def test_resize_keeps_the_fields_consistent():

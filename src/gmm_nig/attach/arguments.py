@@ -1,21 +1,29 @@
 """Finding labels, scans, positions and a mask among a model's arguments."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from ..support.checks import can_read
+from ..support.checks import can_read, plain
 from ..support.layout import Layout
 from ..support.points import is_grid
 
 __all__ = ["Call", "Key", "Keys", "parameter_names"]
 
 Key = str | Callable[..., Any] | None
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Call(NamedTuple):
+    """A model's arguments. `named` is taken before it runs, since it may pop keys."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    named: dict[str, Any]
 
 
 def parameter_names(model: nn.Module) -> tuple[str, ...]:
@@ -25,7 +33,7 @@ def parameter_names(model: nn.Module) -> tuple[str, ...]:
 
 @dataclass
 class Keys:
-    """Each is the name of an argument, a key in one that is a mapping, or a function of them all.
+    """Each is the name of an argument, a key in one, or a function of them all.
 
     Attributes:
         names: Those of the model's positional arguments.
@@ -37,18 +45,29 @@ class Keys:
     coords: Key = None
     mask: Key = None
 
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        named: dict[str, Any] = {}
+        for value in (*kwargs.values(), *args):
+            if isinstance(value, Mapping):
+                named.update(value)
+        for name, value in (*zip(self.names, args, strict=False), *kwargs.items()):
+            if not isinstance(value, Mapping):
+                named[name] = value
+        return Call(args, kwargs, named)
+
     def find(self, what: str, call: Call | None) -> Any:
         """The value of one of the four; None if it was not asked for."""
         if (key := getattr(self, what)) is None:
             return None
         if call is None:
             raise RuntimeError(
-                f"Expected a call of the whole model, to find {what}= among its arguments, but only "
-                "a part of it ran. Call model(...), not its forward, or wrap the part."
+                f"Expected a call of the whole model, to find {what}= among its arguments, but "
+                "only a part of it ran. Call model(...), not its forward, or wrap the part."
             )
         if callable(key):
-            return key(*call[0], **call[1])
-        if key not in (values := self._named(call)):
+            return key(*call.args, **call.kwargs)
+        values = call.named if key in call.named else self.bind(call.args, call.kwargs).named
+        if key not in values:
             raise ValueError(
                 f"Expected {what} under {key!r} in the model's arguments, received keys "
                 f"{list(values)}. Pass {what}= the right key, or a function of those arguments."
@@ -58,32 +77,35 @@ class Keys:
     def layout(self, features: Tensor, call: Call | None) -> Layout:
         """As the user asked, or else by Pointcept's keys, where they fit a list of points."""
         scans, coords, mask = (self.find(what, call) for what in ("scans", "coords", "mask"))
-        named = {} if call is None or is_grid(features) else self._named(call)
-        own = {key: value for key, value in named.items() if isinstance(value, Tensor)}
+        if call is None or is_grid(features):
+            return Layout.of(features, scans, coords, mask)
         size, device = features.shape[0], features.device
-        placed = "coord" in own and own["coord"].shape == (size, 3)
-        if coords is None and placed and own["coord"].is_floating_point():
-            coords = own["coord"]
-        ends = own.get("offset") if self.scans in (None, "offset") else None
-        if ends is not None and ends.ndim == 1 and len(ends) and not ends.is_floating_point():
-            fits = placed and not can_read(ends)  # then there is no need to wait for the device
-            if fits or ends[-1] == size:
-                ids = torch.bucketize(
-                    torch.arange(size, device=device), ends.to(device), right=True
-                )
+        coord, batch, ends = (call.named.get(key) for key in ("coord", "batch", "offset"))
+        fits = torch.compiler.is_compiling()
+        if isinstance(coord, Tensor):
+            fits = coord.shape == (size, 3)
+            coords = coord if coords is None and fits and coord.is_floating_point() else coords
+        if self.scans in (None, "offset") and _is_index(ends) and len(ends):
+            # Positions that fit show that the offsets do, with no wait for the device.
+            if can_read(ends) or not (fits or torch.compiler.is_compiling()):
+                fits = bool(ends[-1] == size)
+            if fits:
                 layout = Layout.of(features, None, coords, mask)
-                return (
-                    layout if len(ends) == 1 else layout._replace(num_scans=len(ends), scans=ids)
-                )
-        if scans is None and "batch" in own and own["batch"].shape == (size,):
-            scans = None if own["batch"].is_floating_point() else own["batch"]
+                if len(ends) == 1:
+                    return layout
+                points = torch.arange(size, device=device)
+                ids = torch.bucketize(points, plain(ends).to(device), right=True)
+                return layout._replace(num_scans=len(ends), scans=ids)
+        if scans is None and _is_index(batch) and len(batch) == size:
+            scans = batch
+        if scans is None and _is_index(ends) and len(ends) > 1:
+            warnings.warn(
+                "The batch's offset does not fit the classifier's points, so they count as one "
+                "scan. Pass scans= a function that gives the scan of each.",
+                stacklevel=2,
+            )
         return Layout.of(features, scans, coords, mask)
 
-    def _named(self, call: Call) -> dict[str, Any]:
-        args, kwargs = call
-        values: dict[str, Any] = {}
-        for value in (*kwargs.values(), *args):
-            if isinstance(value, Mapping):
-                values.update(value)
-        given = dict(zip(self.names, args, strict=False)) | kwargs
-        return values | {key: v for key, v in given.items() if not isinstance(v, Mapping)}
+
+def _is_index(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()

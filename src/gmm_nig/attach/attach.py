@@ -70,7 +70,7 @@ def wrap(
     """
     keys = Keys(parameter_names(wrappers(model)[-1]), None, scans, coords, mask)
     config = _settings(config, features, scan_doubt, keep_labels)
-    if handle := _existing(model, keys, config, ignore_index, components, host_logits):
+    if handle := _existing(model, keys, _options(config, ignore_index, components, host_logits)):
         return handle
     module, sizes = _locate(model, classifier, features, in_features, num_classes)
     hosted, config = features is None and host_logits, replace(config, linear=False)
@@ -112,7 +112,7 @@ def replace_classifier(
     """
     keys = Keys(parameter_names(wrappers(model)[-1]), labels, scans, coords, mask)
     config = _settings(config, features, scan_doubt, False)
-    if handle := _existing(model, keys, config, ignore_index, components, host_logits):
+    if handle := _existing(model, keys, _options(config, ignore_index, components, host_logits)):
         return handle
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError(
@@ -120,10 +120,8 @@ def replace_classifier(
             "the new parameters' gradients. Call replace_classifier before wrapping the model."
         )
     module, sizes = _locate(model, classifier, features, in_features, num_classes)
-    hosted, config = (
-        features is None and host_logits,
-        replace(config, linear=config.linear and host_logits),
-    )
+    hosted = features is None and host_logits
+    config = replace(config, linear=config.linear and host_logits)
     head = GMMNIGHead(*sizes, components, ignore_index, config=config, hosted=hosted, sync=sync)
     with torch.inference_mode(False):
         head.train(module.training).to(_device(module))
@@ -156,50 +154,38 @@ def _hook(model: nn.Module, module: nn.Module, tap: Tap) -> list[Any]:
     return [
         whole.register_forward_pre_hook(tap.before, with_kwargs=True, prepend=True),
         module.register_forward_hook(tap.at, with_kwargs=True, prepend=tap.in_model),
-        whole.register_forward_hook(tap.after, with_kwargs=True),
+        whole.register_forward_hook(tap.after, with_kwargs=True, always_call=True),
     ]
 
 
-def _existing(
-    model: nn.Module,
-    keys: Keys,
-    config: HeadConfig,
-    ignore_index: int,
-    components: int,
-    logits: bool,
-) -> Handle | None:
+def _options(config: HeadConfig, ignore: int, components: int, logits: bool) -> dict[str, Any]:
+    own = {"ignore_index": ignore, "components": components, "host_logits": logits}
+    return asdict(config) | own
+
+
+def _existing(model: nn.Module, keys: Keys, asked: dict[str, Any]) -> Handle | None:
     """A handle for the head that `replace_classifier` put in this model, or in its original."""
-    owners = (
-        getattr(hook, "__self__", None) for m in model.modules() for hook in forward_hooks(m)
-    )
+    owners = [getattr(h, "__self__", None) for m in model.modules() for h in forward_hooks(m)]
     taps = {owner for owner in owners if isinstance(owner, Tap) and owner.in_model}
+    if not taps:
+        return None
     if len(taps) > 1:
         raise ValueError(
             f"Expected one head in the model, found {len(taps)}. Pass the part that has one."
         )
-    for tap in taps:
-        head = tap.head
-        names = "ignore_index", "components", "host_logits"
-        usual, asked, actual = (
-            asdict(settings) | dict(zip(names, values, strict=True))
-            for settings, *values in [
-                (_DEFAULT, -100, 3, True),
-                (config, ignore_index, components, logits),
-                (head.config, head.ignore_index, head.mixture.components, head.hosted),
-            ]
-        )
-        if wrong := [
-            name for name, value in asked.items() if value not in (usual[name], actual[name])
-        ]:
+    (tap,), usual = taps, _options(_DEFAULT, -100, 3, True)
+    head = tap.head
+    actual = _options(head.config, head.ignore_index, head.mixture.components, head.hosted)
+    for name, value in asked.items():
+        if value not in (usual[name], actual[name]):
             raise ValueError(
                 f"Expected the options of the head that is already in this model, which has "
-                f"{wrong[0]}={actual[wrong[0]]}, received {wrong[0]}={asked[wrong[0]]}. Leave it "
-                "out, or pass it to the first replace_classifier."
+                f"{name}={actual[name]}, received {name}={value}. Leave it out, or pass it to "
+                "the first replace_classifier."
             )
-        given = {name: key for name, key in vars(keys).items() if key and name != "names"}
-        tap.keys, tap.recording = replace(tap.keys, **given), True
-        return Handle(_callable(model), tap)
-    return None
+    given = {name: key for name, key in vars(keys).items() if key and name != "names"}
+    tap.keys, tap.recording = replace(tap.keys, **given), True
+    return Handle(_callable(model), tap)
 
 
 def _locate(

@@ -79,7 +79,7 @@ def find_classifier(model: nn.Module, name: str | nn.Module | None) -> Layer:
     layer = candidates[0].module
     if candidates[0].outputs < 2:
         raise ValueError(
-            f"Expected a classifier with at least 2 outputs, found {_listing(candidates, prefix)}. "
+            f"Expected a classifier with 2 or more outputs, found {_listing(candidates, prefix)}. "
             f"A binary task needs two channels. {_NO_CLASSIFIER}"
         )
     if not isinstance(layer, Layer):

@@ -1,8 +1,10 @@
 """The object that `wrap` and `replace_classifier` return."""
 
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +20,18 @@ from ..support.checks import describe
 from ..support.collectives import Ranks
 from ..support.trees import map_tensors
 from .export import WithUncertainty
+from .modes import evaluating
 from .tap import Tap
 from .weights import WeightWatch
+
+if TYPE_CHECKING:
+    from ..report import Report
 
 __all__ = ["Handle", "Step"]
 
 Step = Callable[[nn.Module, Any], Tensor | None]
+
+_MOVING = threading.Lock()
 
 
 class Handle:
@@ -75,13 +83,11 @@ class Handle:
         Returns:
             A printable verdict, and the comparison behind it.
         """
-        readers = [
-            None
-            if data is None
-            else self.reader(data, step, groups, max_batches, title * progress)
-            for data, title in ((loader, "fit"), (calibration, "calibrate"))
-        ]
-        self.head.fit(readers[0], calibration=readers[1], disturb=disturb, class_names=class_names)
+        options, held_out = (step, groups, max_batches), None
+        if calibration is not None:
+            held_out = self.reader(calibration, *options, "calibrate" if progress else None)
+        reader = self.reader(loader, *options, "fit" if progress else None)
+        self.head.fit(reader, calibration=held_out, disturb=disturb, class_names=class_names)
         return self._fitted()
 
     def calibrate(
@@ -98,9 +104,31 @@ class Handle:
         """Refit the readout alone, on scans that neither model nor head trained on. See `fit`."""
         if not self.tap.in_model:
             self.check()
-        reader = self.reader(loader, step, groups, max_batches, "calibrate" * progress)
+        reader = self.reader(loader, step, groups, max_batches, "calibrate" if progress else None)
         self.head.calibrate(reader, disturb=disturb, class_names=class_names)
         return self._fitted()
+
+    def evaluate(
+        self,
+        loader: Iterable[Any],
+        step: Step | None = None,
+        max_batches: int | None = None,
+        *,
+        class_names: Sequence[str] | None = None,
+        progress: bool = True,
+    ) -> "Report":
+        """Score the head beside the softmax and a temperature, in one pass and constant memory.
+
+        The batches and the arguments are those of `fit`. Images are scored at the size of their
+        labels. With several ranks all must call it, and each gets the report on all their scans.
+
+        Returns:
+            A printable report, with `expected_accuracy` and `save(path)`, labels or not.
+        """
+        from ..report import evaluate  # torchmetrics is slow to import
+
+        reader = self.reader(loader, step, None, max_batches, "evaluate" if progress else None)
+        return evaluate(self, reader, class_names)
 
     def predict(self, *args: Any, **kwargs: Any) -> Prediction:
         """Call the model, in eval mode and without gradients, and return its uncertainty."""
@@ -146,8 +174,9 @@ class Handle:
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything fitted. After `replace_classifier` the model's state has it too."""
         state = {key: value.clone() for key, value in self.head.state_dict().items()}
-        probe = self.tap.watch.probe
-        return state if probe is None else state | {"model_probe": probe.clone()}
+        if self.tap.watch.probe is not None:
+            state["model_probe"] = self.tap.watch.probe.clone()
+        return state | self.tap.follower.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if format_of(state) is None:
@@ -156,9 +185,16 @@ class Handle:
                 "Load a model's state with model.load_state_dict."
             )
         state = dict(state)
-        probe = state.pop("model_probe", None)
+        probe, relation = state.pop("model_probe", None), state.pop("model_relation", None)
         self.head.load_state_dict(state)
+        self.tap.follower.load(relation)
         self.tap.watch = self._watch(probe)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `gmm_nig.load`: options, state and `tools`, but not the model."""
+        from ..saving import save  # which builds on handles
+
+        save(self, path)
 
     def remove(self) -> None:
         """Stop watching the model. A head that replaced its classifier goes on classifying."""
@@ -209,7 +245,7 @@ class Handle:
         device = next(self.model.parameters(), head.options).device
         parts = head.logits, head.num_classes, head.ignore_index, Ranks.of(head.sync, device)
         return Reader(
-            loader, run, *parts, groups, True, max_batches=max_batches, title=title or None
+            loader, run, *parts, groups, has_model=True, max_batches=max_batches, title=title
         )
 
     def _predict(self, observed: Pass) -> Prediction:
@@ -235,7 +271,8 @@ class Handle:
             if len(batch) not in (1, 2):
                 raise ValueError(
                     f"Expected each batch as (inputs, labels), received {describe(batch)}. Pass "
-                    "step=, a function of (model, batch) that calls the model and returns the labels."
+                    "step=, a function of (model, batch) that calls the model and returns the "
+                    "labels."
                 )
             inputs, labels = (*batch, None)[:2]
         if (parameter := next(model.parameters(), None)) is not None:
@@ -256,29 +293,19 @@ class Handle:
     def _beside(self, observed: Pass) -> Pass:
         """A wrapping head is no part of the model, so `model.to(device)` does not move it."""
         if self.head.device != observed.features.device:
-            with self.tap.lock, torch.inference_mode(False):
+            with _MOVING, torch.inference_mode(False):
                 self.head.to(observed.features.device)
         return observed
 
     @contextmanager
     def _observing(self, change: Change | None = None) -> Iterator[None]:
-        """Eval mode, from when the first thread comes until the last one leaves."""
-        tap, thread = self.tap, self.tap.thread
-        with tap.lock:
-            if not tap.users and any(module.training for module in self.model.modules()):
-                tap.modes = [(module, module.training) for module in self.model.modules()]
-                self.model.eval()
-            tap.users += 1
+        """For one call of the model, in eval mode and with no gradients."""
+        thread = self.tap.thread
+        thread.record, thread.runs, thread.calls = None, 0, 0
         try:
-            thread.observing, thread.change, thread.record, thread.runs = True, change, None, 0
-            with torch.no_grad():
+            thread.observing, thread.change = True, change
+            with evaluating(self.model), torch.no_grad():
                 yield
         finally:
-            thread.observing, thread.change = False, None
-            with tap.lock:
-                tap.users -= 1
-                if tap.modes and not tap.users:
-                    self.model.train(tap.modes[0][1])
-                    for module, mode in tap.modes:
-                        module.training = mode
-                    tap.modes = []
+            thread.observing, thread.change, thread.call = False, None, None
+        thread.runs = max(thread.runs, thread.calls)

@@ -6,73 +6,65 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import plain
-from ..support.internals import members, version
+from ..support.internals import own_tensors, submodules, version
 
 __all__ = ["WeightWatch"]
 
-_VALUES = 8  # of each tensor
+_CASTS = torch.float32, torch.float16, torch.bfloat16
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"  # other buffers may be caches
 
 
 class WeightWatch:
-    """A few values of each weight. They are compared only when a tensor has been written to.
+    """Holds a model to its weights' checksums, which are taken again only after a write.
 
     Attributes:
-        probe: (tensors, 8); None until there are weights to hold the model to.
+        probe: Each tensor's checksum as it is and after each cast, (tensors, 3), or None so far.
         revision: That of the head's status at the time.
+        stamp: What shows a write without reading the weights. None forces a comparison.
     """
 
     def __init__(self, probe: Tensor | None = None, revision: int | None = None) -> None:
         self.probe, self.revision = probe, revision
-        self._stamp: list[Any] | None = None
+        self.stamp: list[Any] | None = None
 
     def check(self, model: nn.Module, head: nn.Module) -> None:
-        """Raise if the weights differ by more than a cast. The first call takes them as they are."""
-        weights = _weights(model, head)
-        stamp: list[Any] = [(weight.data_ptr(), version(weight)) for weight in weights]
-        # A write through `.data` is not counted, but on a CPU a few values cost nothing to read.
-        stamp += [
-            _values(weight).tolist() for weight in weights[:2] + weights[-2:] if weight.is_cpu
-        ]
-        if stamp == self._stamp:
+        """Raise if the weights differ by more than a cast. The first call accepts them."""
+        tensors = own_tensors(submodules(model, without=head), _STATISTICS)
+        stamp: list[Any] = [(tensor.data_ptr(), version(tensor)) for tensor in tensors]
+        # Torch does not count a write through `.data`. On a CPU a few values are cheap to read.
+        stamp += [_first_values(t) for t in tensors[:1] + tensors[-2:] if t.is_cpu]
+        if stamp == self.stamp:
             return
-        probe = torch.stack([torch.zeros(_VALUES).float(), *(_values(w).cpu() for w in weights)])
-        if self.probe is None:
-            self.probe = probe
-        elif not _holds(probe, self.probe):
+        weights = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_meta]
+        probe = torch.tensor([_checksums(t) for t in weights], dtype=torch.int64, device="cpu")
+        probe = probe.view(-1, len(_CASTS))
+        if self.probe is not None and not _same(probe, self.probe):
             raise RuntimeError(
                 "Expected the model that the head was fitted for, but its weights or its norms' "
-                "statistics differ, so the head no longer holds. Fit it again, or load the weights "
-                "of that time. A forward pass in train mode changes a batch norm too."
+                "statistics differ, so the head no longer holds. Fit it again, or load the "
+                "weights of that time. A forward pass in train mode changes a batch norm too."
             )
-        self._stamp = stamp
+        if self.probe is None or len(probe) != len(self.probe):
+            self.probe = probe
+        self.stamp = stamp
 
 
-def _weights(model: nn.Module, head: nn.Module) -> list[Tensor]:
-    """Parameters and norms' statistics, but not the head's. Other buffers may be caches."""
-    found, waiting = [], [model]
-    while waiting:
-        parameters, buffers, children = members(waiting.pop())
-        found += [*parameters.values(), buffers.get("running_mean"), buffers.get("running_var")]
-        waiting += [
-            child for child in children.values() if child is not None and child is not head
-        ]
-    return [t for t in found if t is not None and t.is_floating_point() and t.numel()]
+def _first_values(tensor: Tensor) -> bytes:
+    return plain(tensor).detach().flatten()[:16].double().numpy().tobytes()
 
 
-def _values(weight: Tensor) -> Tensor:
-    index = (2 * torch.arange(_VALUES, device=weight.device) + 1) * weight.numel() // (2 * _VALUES)
-    return plain(weight.detach()).take(index).float().nan_to_num()
+def _checksums(weight: Tensor) -> list[int]:
+    """Sums of bit patterns, weighted by row. Being integers, they are the same on any device."""
+    rows = plain(weight).detach().reshape(len(weight) if weight.ndim else 1, -1).float()
+    bits = [rows.to(dtype).float().view(torch.int32).sum(1) for dtype in _CASTS]
+    order = torch.arange(1, len(rows) + 1, device=rows.device)
+    return (torch.stack(bits) * order).sum(1).tolist()
 
 
-def _holds(current: Tensor, saved: Tensor) -> bool:
-    """Whether each saved row is among the current ones, as it is or cast either way."""
-
-    def rounded(values: Tensor, dtype: torch.dtype) -> list[tuple[float, ...]]:
-        return list(map(tuple, values.to(dtype).tolist()))
-
-    exact, found = set(rounded(current, torch.float32)), torch.zeros(len(saved), dtype=torch.bool)
-    for dtype in torch.float32, torch.float16, torch.bfloat16:
-        cast = set(rounded(current, dtype))
-        pairs = zip(rounded(saved, dtype), rounded(saved, torch.float32), strict=True)
-        found |= torch.tensor([down in exact or same in cast for down, same in pairs])
-    return bool(found.all())
+def _same(current: Tensor, saved: Tensor) -> bool:
+    """Whether each tensor is the saved one, or one of the two is a cast of the other."""
+    if 0 < len(saved) <= 2 < len(current):  # fitted on saved features, with the classifier alone
+        return any(_same(part.T, saved) for part in current.unfold(0, len(saved), 1))
+    if current.shape != saved.shape:
+        return False
+    return bool(((current[:, :1] == saved) | (saved[:, :1] == current)).any(1).all())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 __all__ = [
+    "OVERLAP",
     "NotFittedError",
     "as_ids",
     "can_read",
@@ -14,9 +15,15 @@ __all__ = [
     "check_labels",
     "check_shapes",
     "describe",
+    "is_eager",
     "labelled",
     "plain",
 ]
+
+OVERLAP = (
+    "Masks with a channel for each class must first become one class a point: where they "
+    "overlap, choose which one wins, and give the background a class of its own."
+)
 
 
 class NotFittedError(RuntimeError, ValueError):
@@ -30,9 +37,14 @@ def describe(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sized) else "")
 
 
+def is_eager() -> bool:
+    """Whether this code runs as it stands, and is not being turned into a graph."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether reading its values neither waits for a device nor breaks a graph."""
-    return tensor.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return tensor.is_cpu and is_eager()
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -68,9 +80,7 @@ def as_ids(labels: Tensor, name: str = "labels") -> Tensor:
     if labels.is_floating_point() or labels.is_complex():
         raise ValueError(
             f"Expected {name} as integers, one for each point, received {labels.dtype} of shape "
-            f"{tuple(labels.shape)}. If they are whole numbers, pass {name}.long(). Masks with a "
-            "channel for each class must first become one class a point: where they overlap, "
-            "choose which one wins, and give the background a class of its own."
+            f"{tuple(labels.shape)}. If they are whole numbers, pass {name}.long(). {OVERLAP}"
         )
     return plain(labels).long()
 

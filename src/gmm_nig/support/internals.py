@@ -18,7 +18,8 @@ __all__ = [
     "is_exporting",
     "is_learning",
     "is_replica",
-    "members",
+    "own_tensors",
+    "submodules",
     "version",
 ]
 
@@ -82,9 +83,23 @@ def is_compiled(module: nn.Module) -> bool:
     return compiled_original(module) is not None or module._compiled_call_impl is not None
 
 
-def members(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """Its own parameters, buffers and children, several times faster than its methods give them."""
-    return module._parameters, module._buffers, module._modules
+def submodules(model: nn.Module, without: nn.Module | None = None) -> list[nn.Module]:
+    """`model.modules()` by breadth and with repeats, which is several times faster."""
+    found = [model]
+    for module in found:
+        if module._modules:
+            found += [m for m in module._modules.values() if m is not None and m is not without]
+    return found
+
+
+def own_tensors(modules: list[nn.Module], buffers: tuple[str, ...]) -> list[Tensor]:
+    """The modules' parameters, and their buffers of these names."""
+    found: list[Any] = []
+    for module in modules:
+        found += module._parameters.values()
+        if module._buffers:
+            found += map(module._buffers.get, buffers)
+    return [tensor for tensor in found if tensor is not None]
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import as_ids, describe, plain
+from .checks import OVERLAP, as_ids, describe, plain
 from .points import is_grid
 
 __all__ = ["Layout", "match_labels", "resample"]
@@ -111,10 +111,13 @@ def match_labels(labels: Tensor, features: Tensor, name: str = "labels") -> Tens
         taller, wider = (labels.shape[axis] - shape[axis] for axis in (1, 2))
         if taller * wider >= 0:
             return labels
+    remedy = (
+        f"Pass the {name} of the voxels or pixels that the model had in its latest forward pass; "
+        "only image grids are resized."
+    )
     raise ValueError(
         f"Expected {name} of shape {tuple(shape)}, one for each of the classifier's outputs, "
-        f"received {tuple(labels.shape)}. Pass the {name} of the voxels or pixels that the model "
-        "had in its latest forward pass; only image grids are resized."
+        f"received {tuple(labels.shape)}. {OVERLAP if labels.ndim == features.ndim else remedy}"
     )
 
 

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 __all__ = ["map_tensors", "tensors"]
 
@@ -16,13 +17,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = _DE
     """A copy of the containers, dataclasses and plain objects around changed tensors."""
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, Mapping):
-        parts = dict(value)
-    elif isinstance(value, tuple | list):
-        parts = dict(enumerate(value))
-    else:
-        opaque = callable(value) or isinstance(value, nn.Module | ModuleType)
-        parts = {} if opaque else getattr(value, "__dict__", {})
+    parts = _parts(value)
     if not (depth and parts):
         return copy.copy(value) if isinstance(value, dict | list) else value
     new = {key: map_tensors(change, part, depth - 1) for key, part in parts.items()}
@@ -35,17 +30,27 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = _DE
     elif any(new[key] is not part for key, part in parts.items()):
         if isinstance(value, Mapping):
             return new
-        vars(value := copy.copy(value)).update(new)
+        value = copy.copy(value)
+        for key, part in new.items():
+            object.__setattr__(value, key, part)  # also if it is frozen
     return value
 
 
-def tensors(value: Any) -> list[Tensor]:
+def tensors(value: Any, depth: int = _DEPTH) -> list[Tensor]:
     """All that `map_tensors` would change."""
-    found: list[Tensor] = []
+    if isinstance(value, Tensor):
+        return [value]
+    parts = _parts(value).values() if depth else ()
+    return [tensor for part in parts for tensor in tensors(part, depth - 1)]
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
 
-    map_tensors(note, value)
-    return found
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if callable(value) or isinstance(value, ModuleType):
+        return {}
+    if is_dataclass(value) and not hasattr(value, "__dict__"):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return getattr(value, "__dict__", {})
