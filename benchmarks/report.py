@@ -3,7 +3,8 @@
     python benchmarks/report.py DATA [pages] [picture] [speed] [commands]
 
 The LiDAR models are fitted on every sequence but 08 and scored on 08; CGNet on every other one
-of its test places, and scored on the rest. Fits and pages stay in runs/report: delete it to refit.
+of its test places and scored on the rest, at every fourth frame. Fits and pages stay in
+runs/report: delete it to refit.
 """
 
 import subprocess
@@ -36,7 +37,7 @@ def batches(frames):
 def split(data, name, shift=None):
     """The batches to fit on, and those to score."""
     if name == "cgnet":
-        frames = real.camvid(data, "test")
+        frames = real.camvid(data, "test")[::4]
         places = sorted({frame.place for frame in frames})
         scored = set(places[1::2])
     else:

@@ -158,7 +158,7 @@ def test_two_processes(streets, tmp_path):
     assert run("evaluate", tmp_path, "--data", streets)["accuracy"] > 0.4
 
 
-def test_the_demo_runs_twice(tmp_path, monkeypatch):
+def test_the_demo_shows_clean_and_shifted_scans(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_STREETS", 6)
     command = "demo", "--out", tmp_path, "--steps=30", "--width=64"
     first = run(*command)
@@ -167,6 +167,7 @@ def test_the_demo_runs_twice(tmp_path, monkeypatch):
     assert "simulated faults" in (tmp_path / "report-shifted.html").read_text("utf-8")
     for title in "Softmax", "GMM-NIG":
         assert first["shifted"][title]["accuracy"] < first["results"][title]["accuracy"]
+    monkeypatch.setattr(training, "train_network", None)
     assert run(*command)["results"]["GMM-NIG"]["nll"] == first["results"]["GMM-NIG"]["nll"]
 
 

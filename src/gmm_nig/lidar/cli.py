@@ -56,7 +56,7 @@ def demo(
         Path | None, Option(help="Labelled scans, in place of simulated ones.")
     ] = None,
     out: Annotated[Path, Option(help="Where the picture and the reports go.")] = Path("demo"),
-    steps: Annotated[int, Option(help="Training steps.")] = 600,
+    steps: Annotated[int, Option(help="Training steps.")] = 400,
     seed: Annotated[int, Option(help="Seeds the streets and the network.", min=0)] = 0,
     intensity_scale: IntensityScale = None,
     classes: Classes = None,
@@ -71,11 +71,12 @@ def demo(
 
     Example: gmm-nig demo --data ~/semantickitti
     """
-    sensor = {"height": height, "width": width, "fov_up": fov_up, "fov_down": fov_down}
+    width = (1024 if data else 512) if width is None else width
     own = read_classes(classes) if classes else None
-    scans = find_scans(data or simulate(out, seed), classes=own, intensity_scale=intensity_scale)
-    given: dict[str, Any] = {name: value for name, value in sensor.items() if value is not None}
-    config = recipe(steps, scans[0].benchmark.name, seed, classes=own, **given)
+    folder = data or simulate(out, seed, width)
+    scans = find_scans(folder, classes=own, intensity_scale=intensity_scale)
+    sensor = {"height": height, "fov_up": fov_up, "fov_down": fov_down}
+    config = recipe(steps, scans[0].benchmark.name, seed, width, classes=own, **sensor)
     coverage = check_coverage(thin(scans, 50), config.sensor, max_lost)
     summary, reports, files = run_demo(scans, config, out)
     summary = f"Real scans. {summary}\n{coverage}" if data else f"Simulated streets. {summary}"

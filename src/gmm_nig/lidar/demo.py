@@ -13,6 +13,7 @@ from torch import Tensor
 from gmm_nig.lidar.config import Config, Hardware
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.evaluation import assess
+from gmm_nig.lidar.projection import Sensor
 from gmm_nig.lidar.runs import Workspace, describe, thin
 from gmm_nig.lidar.segmenter import CHECKPOINT
 from gmm_nig.lidar.shifts import SHIFTS
@@ -45,13 +46,14 @@ class _Shifted(Scan):
         return [torch.from_numpy(array) for array in cloud]
 
 
-def simulate(out: Path, seed: int) -> Path:
+def simulate(out: Path, seed: int, columns: int) -> Path:
     """Write the streets under out, and return their folder."""
-    write_simulated(folder := out / f"streets-{seed}", _STREETS, seed)
+    Sensor(width=columns)  # which refuses an impossible width
+    write_simulated(folder := out / f"streets-{seed}", _STREETS, seed, columns)
     return folder
 
 
-def recipe(steps: int, dataset: str, seed: int, width: int = 1024, **settings: Any) -> Config:
+def recipe(steps: int, dataset: str, seed: int, width: int, **settings: Any) -> Config:
     """A small network, trained with cross-entropy and Lovász, then wrapped."""
     settings |= {"width": width, "crop": min(64, width), "augment": False, "focal_gamma": 0}
     return Config(steps, "wrap", "small", dataset, seed, **settings)

@@ -14,6 +14,7 @@ from . import ranking
 __all__ = ["Diagram", "Reliability", "RiskCoverage", "auroc"]
 
 _RESOLUTION = 2**15
+_LOG_ODDS = 17.0  # beyond those of any float32 confidence below 1
 
 
 class Diagram(NamedTuple):
@@ -38,8 +39,8 @@ class Reliability(FixedPrecision, Metric):
         num_classes: C, the width of the probabilities.
         ignore_index: The label of points that do not count. It may be one of the C classes.
         bins: The number of confidence bins for ACE and ECE.
-        rank: What tells errors apart when no ``failure_score`` is given. With "confidence",
-            that of the predicted class, an update sorts once in place of twice.
+        rank: What tells errors apart when no ``failure_score`` is given. "confidence" is that
+            of the predicted class. It needs no sort: log-odds within ±17 go in bins of 0.001.
         sync: Whether results cover all ranks, which must then all ask for them.
             Pass False in code that runs on one rank only.
 
@@ -58,7 +59,8 @@ class Reliability(FixedPrecision, Metric):
     confusion: Tensor  # (C, C), true class by predicted class
     losses: Tensor  # summed NLL and Brier score
     by_width: Tensor  # (3, bins): summed confidence, correct mass, mass
-    by_confidence: Tensor  # rank tables, with errors as the positives
+    # Rank tables, with errors as the positives. In fixed bins a score is summed over its points.
+    by_confidence: Tensor
     by_score: Tensor
 
     def __init__(
@@ -83,7 +85,8 @@ class Reliability(FixedPrecision, Metric):
         for name, shape in sums.items():
             self.add_state(name, torch.zeros(shape, dtype=torch.float64), "sum")
         for name in "by_confidence", "by_score":
-            self.add_state(name, torch.zeros(3, _RESOLUTION, dtype=torch.float64), _merge)
+            table = torch.zeros(3, _RESOLUTION, dtype=torch.float64)
+            self.add_state(name, table, _merge if rank == "entropy" else "sum")
 
     def update(
         self,
@@ -121,7 +124,7 @@ class Reliability(FixedPrecision, Metric):
         rows = probs.detach().movedim(1, -1).flatten(0, -2).index_select(0, index)
         rows = _check_probs(rows.to(self.device), classes)
         truth = kept("label", labels)
-        guess = rows.argmax(1) if predicted is None else kept("predicted class", predicted)
+        guess = rows.max(1).indices if predicted is None else kept("predicted class", predicted)
         score = None if failure_score is None else kept("failure_score", failure_score)
         score = entropy(rows) if scored and score is None else score
         mass = torch.ones_like(truth) if weight is None else kept("weight", weight)
@@ -153,9 +156,15 @@ class Reliability(FixedPrecision, Metric):
         self.losses += torch.stack([nll, brier]) @ mass
         for total, values in zip(self.by_width, (confidence * mass, right, mass), strict=True):
             total.index_add_(0, cell, values)
-        for table, values in (self.by_confidence, confidence), (self.by_score, score):
-            if values is not None:
-                table.copy_(_merge([table, torch.stack([values.double(), right, mass - right])]))
+        if score is None:
+            place = confidence.clamp_max(1).logit() / _LOG_ODDS
+            cell = ((place.clamp(-1, 1) + 1) * ((_RESOLUTION - 1) / 2)).long()
+            parts = confidence * mass, right, mass - right
+            for total, values in zip(self.by_confidence, parts, strict=True):
+                total.index_add_(0, cell, values)
+            return
+        for table, values in (self.by_confidence, confidence), (self.by_score, score.double()):
+            table.copy_(_merge([table, torch.stack([values, right, mass - right])]))
 
     def compute(self) -> dict[str, Tensor]:
         """Scalars in float64, NaN where undefined, with ``iou`` (C,) and the exact ``count``."""
@@ -195,12 +204,19 @@ class Reliability(FixedPrecision, Metric):
     def _ranked(self) -> Tensor:
         if self.rank == "entropy":
             return ranking.exact(self.by_score)
-        return ranking.exact(torch.cat([-self.by_confidence[:1], self.by_confidence[1:]]))
+        table = self._confidences().flip(1)
+        return torch.cat([-table[:1], table[1:]])
+
+    def _confidences(self) -> Tensor:
+        if self.rank == "entropy":
+            return ranking.exact(self.by_confidence)
+        total, right, wrong = self.by_confidence[:, self.by_confidence[1:].sum(0) > 0]
+        return torch.stack([total / (right + wrong), right, wrong])
 
     def _diagram(self, equal_mass: bool) -> Diagram:
         sums = self.by_width
         if equal_mass:
-            table = ranking.exact(self.by_confidence)
+            table = self._confidences()
             mass = table[1:].sum(0)
             sums = ranking.split(table, torch.stack([table[0] * mass, table[1], mass]), self.bins)
         return Diagram(sums[0] / sums[2], sums[1] / sums[2], sums[2] / sums[2].sum())

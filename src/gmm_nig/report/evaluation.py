@@ -71,10 +71,10 @@ def baselines(head: GMMNIGHead, logits: Tensor | None) -> Iterator[tuple[str, An
     """softmax(logits / T) over the valid classes, for logits (N, C)."""
     if logits is None:
         return
-    logits = logits.float().masked_fill(~head.readout.valid, -torch.inf)
-    labels = logits.argmax(1)
+    logits = logits.contiguous().float().masked_fill(~head.readout.valid, -torch.inf)
+    labels = logits.max(1).indices
     for title, temperature in temperatures(head).items():
-        probs = (logits / temperature).softmax(1)
+        probs = (logits if temperature == 1 else logits / temperature).softmax(1)
         yield title, Answer(probs, labels, probs.gather(1, labels[:, None])[:, 0])
 
 

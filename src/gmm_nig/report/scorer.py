@@ -10,14 +10,12 @@ from ..support.collectives import Ranks
 
 __all__ = ["Scorer"]
 
-_CHUNK = 1 << 15  # points; an update has a fixed cost, which small scans share
-
 
 class Scorer:
     """Points are flat, and their truth is `ignore_index` where there is none."""
 
     def __init__(self, num_classes: int, ignore_index: int, ranks: Ranks) -> None:
-        self.ranks, self._waiting, self._size = ranks, list[tuple[Tensor, ...]](), 0
+        self.ranks = ranks
         self.metric = Reliability(
             num_classes, ignore_index, sync=ranks.size > 1, rank="confidence"
         )
@@ -27,10 +25,9 @@ class Scorer:
         self.metric.update(self.stated.new_zeros(0, num_classes), nothing)  # a rank may get none
 
     def add(self, probs: Tensor, labels: Tensor, confidence: Tensor, truth: Tensor) -> None:
-        self._waiting.append((probs, labels, confidence, truth))
-        self._size += len(truth)
-        if self._size >= _CHUNK:
-            self._flush()
+        self.metric.update(probs, truth, predicted=labels)
+        known = truth != self.metric.ignore_index
+        self.stated.index_add_(0, labels, confidence.double() * known)
 
     def result(self) -> dict[str, Any]:
         """`Reliability`'s scores and curves over all ranks, as numbers and lists.
@@ -38,7 +35,6 @@ class Scorer:
         Besides: `miou_present`, over the classes in the truth; the mean `confidence`; the
         `confusion`, truth by label; and the mean `class_confidence` of each predicted label.
         """
-        self._flush()
         scores = self.metric.compute()
         confusion, stated = self.ranks.total(self.metric.confusion, self.stated)
         scores |= {
@@ -52,17 +48,6 @@ class Scorer:
             "risk": self.metric.risk_coverage(),
         }
         return _lists(scores) | {name: _lists(curve._asdict()) for name, curve in curves.items()}
-
-    def _flush(self) -> None:
-        if not self._waiting:
-            return
-        columns = zip(*self._waiting, strict=True)
-        probs, labels, confidence, truth = (c[0] if len(c) == 1 else torch.cat(c) for c in columns)
-        self._waiting, self._size = [], 0
-        self.metric.update(probs, truth, predicted=labels)
-        self.stated.index_add_(
-            0, labels, confidence.double() * (truth != self.metric.ignore_index)
-        )
 
 
 def _lists(values: dict[str, Tensor]) -> dict[str, Any]:

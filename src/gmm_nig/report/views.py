@@ -56,13 +56,14 @@ def from_above(coords: Tensor, real: Tensor) -> tuple[Tensor, float]:
     top = index.new_full((size * size,), -1)
     if not len(index):
         return top.view(size, size), 0.0
-    index = index[coords[index, 2].argsort()]
     flat = coords[index, :2].float()
     ends = flat.new_tensor([1 - _SHOWN, _SHOWN])
     low, high = flat[:: 1 + len(flat) // 10_000].quantile(ends, 0)
     side = 1.1 * float((high - low).max()) or 1.0
     cells = ((0.5 - (flat - (low + high) / 2) / side) * size).floor()
-    inside = ((cells >= 0) & (cells < size)).all(1).nonzero()[:, 0]
-    row, column = cells[inside].long().T
-    top.scatter_reduce_(0, row * size + column, inside, "amax")
-    return torch.where(top >= 0, index[top], -1).view(size, size), side
+    inside = ((cells >= 0) & (cells < size)).all(1)
+    index, (row, column) = index[inside], cells[inside].long().T
+    cell, z = row * size + column, coords[index, 2]
+    highest = z.new_full(top.shape, -torch.inf).scatter_reduce_(0, cell, z, "amax")
+    top.scatter_reduce_(0, cell, index.where(z == highest[cell], -1), "amax")
+    return top.view(size, size), side
