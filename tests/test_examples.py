@@ -188,12 +188,14 @@ def test_saved_features_give_the_head_of_the_live_model(example, voxels, tmp_pat
         model(*(part[scan[3]] for part in scan[0]))
         return scan[2]
 
-    live, loaded = (gmm_nig.wrap(model, ignore_index=255, scan_doubt=True) for _ in range(2))
+    live, loaded = (gmm_nig.wrap(model, ignore_index=255) for _ in range(2))
     live.fit(voxels[:7], step=step, progress=False)
     loaded.load_state_dict(torch.load(folder / "head.pt", weights_only=True))
-    expected = live.predict(*voxels[7][0]).probs
-    assert_close(loaded.predict(*voxels[7][0]).probs, expected, rtol=0, atol=1e-3)
-    assert_close(offline.predict(save.features).probs, expected, rtol=0, atol=1e-3)
+    out, expected = loaded.predict(*voxels[7][0]), live.predict(*voxels[7][0])
+    assert_close(offline.predict(save.features).probs, out.probs, rtol=0, atol=1e-3)
+    # One rehearses on disturbed features and the other on disturbed input, so their fades differ.
+    assert (out.labels == expected.labels).float().mean() > 0.99
+    assert_close(out.novelty, expected.novelty, rtol=0.02, atol=0.02)
 
 
 class Segmentor(nn.Module):
@@ -262,9 +264,19 @@ def test_pointcept_recipe(monkeypatch, tmp_path):
     (tmp_path / "result").mkdir()
     tester.test()
 
-    first, second = (uq.predict(part).novelty for part in parts)
-    novelty = torch.cat([first[:100], (first[100:] + second[:100]) / 2, second[100:]])
-    probs = F.normalize(tester.totals["b"], p=1)
-    expected = {"confidence": probs.amax(1), "entropy": gmm_nig.entropy(probs), "novelty": novelty}
+    outs = [uq.predict(part) for part in parts]
+
+    def mean(first, second):
+        return torch.cat([first[:100], (first[100:] + second[:100]) / 2, second[100:]])
+
+    probs = mean(*(out.probs for out in outs))
+    labels = mean(*(F.one_hot(out.labels, 3) * out.confidence[:, None] for out in outs)).argmax(1)
+    assert (labels == tester.totals["b"].argmax(1)).float().mean() > 0.95
+    expected = {
+        "labels": labels,
+        "confidence": probs[torch.arange(300), labels],
+        "entropy": gmm_nig.entropy(probs),
+        "novelty": mean(*(out.novelty for out in outs)),
+    }
     with np.load(tmp_path / "result" / "b_uncertainty.npz") as saved:
         assert_close(dict(saved), {key: value[inverse].numpy() for key, value in expected.items()})

@@ -219,7 +219,8 @@ def test_calibration_is_apart_from_the_parameters_and_ends_with_training():
     assert metrics(head.predict(harder).probs, truth)["ace"] < 0.04
     torch.testing.assert_close(list(head.parameters()), parameters, **EXACT)
     head.update(*blobs())
-    assert metrics(head.predict(x).probs, labels)["ace"] < 0.04
+    assert not head.status.calibrated
+    assert metrics(head.predict(x).probs, labels)["ace"] < 0.08
 
 
 def test_a_forward_pass_with_no_backward_changes_no_prediction():

@@ -48,7 +48,9 @@ class GMMNIGTester(SemSegTester):
     """Writes `result/NAME_uncertainty.npz` beside each `NAME_pred.npy`, from the same passes.
 
     Pointcept sums probabilities over fragments and augmentations, and keeps only the labels.
-    Confidence and entropy here are those of the mean probabilities; novelty is the mean novelty.
+    Here `labels` are a vote of the handle's labels, since the fade can erase a rare class from
+    an argmax. Confidence is that label's mean probability, entropy is that of the mean
+    probabilities, and novelty is the mean novelty.
     """
 
     def test(self):
@@ -84,7 +86,11 @@ class _Votes:
                 self.write(scan)
 
     def add(self, index, out):
-        rows = torch.column_stack([out.probs, out.novelty, torch.ones_like(out.novelty)])
+        # Each pass votes for its label, as strongly as it believes it.
+        votes = torch.zeros_like(out.probs).scatter(
+            1, out.labels[:, None], out.confidence[:, None]
+        )
+        rows = torch.column_stack([votes, out.probs, out.novelty, torch.ones_like(out.novelty)])
         if self.sums is None:
             self.sums = rows.new_zeros(self.size, rows.shape[1])
         self.sums.index_add_(0, index, rows)
@@ -93,10 +99,12 @@ class _Votes:
         mean = (self.sums[:, :-1] / self.sums[:, -1:]).cpu()
         if "origin_segment" in scan:
             mean = mean[scan["inverse"]]
-        probs = mean[:, :-1]
+        votes, probs = mean[:, :-1].chunk(2, 1)
+        labels = votes.argmax(1)
         np.savez(
             self.folder / f"{scan['name']}_uncertainty.npz",
-            confidence=probs.amax(1).numpy(),
+            labels=labels.numpy(),
+            confidence=probs.gather(1, labels[:, None])[:, 0].numpy(),
             entropy=gmm_nig.entropy(probs).numpy(),
             novelty=mean[:, -1].numpy(),
         )

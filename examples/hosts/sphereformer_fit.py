@@ -27,7 +27,7 @@ def main(folder):
     weights = load(Path(folder, "linear.npz"))
     linear = torch.nn.Linear(*reversed(weights["weight"].shape))
     linear.load_state_dict(weights)
-    uq = gmm_nig.wrap(linear, ignore_index=255, scan_doubt=True)
+    uq = gmm_nig.wrap(linear, ignore_index=255)
     print(uq.fit(scans(folder)))
     torch.save(uq.state_dict(), Path(folder, "head.pt"))
     return uq

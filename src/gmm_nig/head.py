@@ -242,7 +242,7 @@ class GMMNIGHead(FixedPrecision):
         with self._fitting():
             reader = self.reader(features, labels, groups, host_logits)
             result = fitting.fit(reader, calibration, self.mixture, self.readout, disturb)
-            self._install(result, class_names)
+            self._install(result, reader.ranks, class_names)
             if not self.status.trained:
                 self.linear.start(self.mixture, self.readout.evidence.log_frequency)
         return self
@@ -262,11 +262,11 @@ class GMMNIGHead(FixedPrecision):
         with self._fitting():
             reader = self.reader(features, labels, groups, host_logits)
             result = fitting.calibrate(reader, self.mixture, self.readout, disturb, self.witnesses)
-            self._install(result, class_names)
+            self._install(result, reader.ranks, class_names)
         return self
 
     def logits(self, features: Tensor, host_logits: Tensor | None = None) -> Tensor | None:
-        """The linear term, (N, C) or (B, C, *); None if there is none, or it is not yet trained."""
+        """The linear term, (N, C) or (B, C, *); None if there is none, or it is untrained."""
         if not (self.hosted or self.status.trained):
             return None
         with full_precision(features):
@@ -355,10 +355,10 @@ class GMMNIGHead(FixedPrecision):
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices):
             yield
 
-    def _install(self, fit: fitting.Fit, class_names: Sequence[str] | None) -> None:
+    def _install(self, fit: fitting.Fit, ranks: Ranks, class_names: Sequence[str] | None) -> None:
         """Nothing changes before this, and an earlier state dict keeps its own tensors."""
         mixture, readout = (part.to(self.device) for part in fit[:2])
-        Ranks.of(self.sync, self.device).adopt_first(nn.ModuleList([mixture, readout]))
+        ranks.adopt_first(nn.ModuleList([mixture, readout]))
         if self.mixture.projection is not None:  # an optimiser may hold it
             mixture.projection = self.mixture.projection.copy_(mixture.projection)
         self.mixture, self.readout = mixture.train(self.training), readout

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from toys import C, D, K, blobs, convnet, images, mlp, state
+from toys import C, D, K, blobs, convnet, images, mlp, state, train
 
 import gmm_nig
 from gmm_nig import GMMNIGHead
@@ -23,6 +23,43 @@ def shard(rank, step):
     return x, labels
 
 
+def places(count=12):
+    """Images from as many places, each with an offset of its own."""
+    torch.manual_seed(1)
+    return [(x + 0.4 * torch.randn(D, 1, 1), y) for x, y in (images(1) for _ in range(count))]
+
+
+def trained():
+    torch.manual_seed(2)
+    return train(convnet(), [images() for _ in range(20)])
+
+
+def online(batches):
+    """A head beside fixed logits, whose base evidence learns at each update."""
+    torch.manual_seed(3)
+    head, layer = GMMNIGHead(D, C, 1, hosted=True), torch.nn.Linear(D, C).requires_grad_(False)
+    for x, labels in batches:
+        head.update(x, labels, host_logits=layer(x))
+    return head
+
+
+def fitted(model, batches):
+    uq = gmm_nig.wrap(model)
+    summary = uq.fit(batches, progress=False)
+    return state(uq.head), {"text": str(summary), "scans": summary.scans, "places": summary.places}
+
+
+def norms(rank):
+    """Each rank's batch norm has its own statistics until DDP's next call."""
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(D), mlp())
+    parallel, (x, _) = DistributedDataParallel(model), blobs(seed=rank)
+    parallel(x).sum().backward()
+    uq = gmm_nig.wrap(parallel)
+    uq.fit([blobs()], progress=False)
+    parallel.eval()(blobs(seed=2)[0])
+    return uq.last().probs
+
+
 def main(rank):
     results = {"training": []}
     torch.manual_seed(rank)
@@ -35,15 +72,22 @@ def main(rank):
         optimiser.zero_grad(), parallel(x), uq.loss(labels).backward(), optimiser.step()
         head.update(x, labels)
         results["training"].append(state(model))
-    results["update"] = state(head)
-    uq.calibrate([blobs() for _ in range(3 * rank)], progress=False)
-    results["calibrate"] = state(model)
+    results["update"] = state(head.mixture)
+    results["online"] = state(online(shard(rank, step) for step in range(4)))
+    summary = uq.calibrate([blobs() for _ in range(3 * rank)], progress=False)
+    results["calibrate"], results["calibrated scans"] = state(model), summary.scans
+    # No rank has labels, and then only rank 1 has.
+    results["calibrated"] = []
+    for x, labels in shard(0, 2), shard(rank, 2):
+        model(x), uq.update(labels)
+        results["calibrated"].append(uq.head.status.calibrated)
 
     batches = [blobs(seed=seed) for seed in range(5)]
     results["fit, one rank empty"] = state(GMMNIGHead(D, C, K).fit(batches if rank == 0 else []))
-    wrapping = gmm_nig.wrap(DistributedDataParallel(convnet()))
-    summary = wrapping.fit([images() for _ in range(1 + 3 * rank)], progress=False)
-    results["wrap"], results["summary"] = state(wrapping), str(summary)
+    for name, split in ("places", 4), ("places, one rank empty", 0):
+        mine = places()[split:] if rank else places()[:split]
+        results[name] = fitted(DistributedDataParallel(trained()), mine)
+    results["norms"] = norms(rank)
 
     built = DistributedDataParallel(mlp())
     if rank == 0:

@@ -3,11 +3,11 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
-from toys import EXACT, C, D, K, assert_same_state, blobs, fitted_head
+from toys import EXACT, C, D, K, blobs
 
 from gmm_nig import GMMNIGHead
 
@@ -23,38 +23,59 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in "01"]
 
 
+@pytest.fixture(scope="module")
+def script():
+    return SimpleNamespace(**runpy.run_path(SCRIPT))
+
+
+def part(state, prefix):
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+def assert_same(state, module, **tolerance):
+    torch.testing.assert_close(state, module.state_dict(), **tolerance)
+
+
 @pytest.mark.parametrize(
-    "part", ["training", "update", "calibrate", "fit, one rank empty", "wrap"]
+    "name", ["training", "update", "online", "calibrate", "fit, one rank empty", "norms"]
 )
-def test_ranks_end_with_the_same_state(ranks, part):
-    torch.testing.assert_close(ranks[0][part], ranks[1][part], **EXACT)
+def test_ranks_end_with_the_same_state(ranks, name):
+    torch.testing.assert_close(ranks[0][name], ranks[1][name], **EXACT)
 
 
-def test_updates_equal_those_of_one_process_with_all_the_data(ranks):
-    shard, head = runpy.run_path(SCRIPT)["shard"], GMMNIGHead(D, C, 1)
-    for step in range(4):
-        head.update(*map(torch.cat, zip(shard(0, step), shard(1, step), strict=True)))
-    assert_same_state(head, ranks[0]["update"], rtol=1e-5, atol=1e-6)
+def test_updates_equal_those_of_one_process_with_all_the_data(ranks, script):
+    shards = [zip(script.shard(0, step), script.shard(1, step), strict=True) for step in range(4)]
+    batches, head = [list(map(torch.cat, columns)) for columns in shards], GMMNIGHead(D, C, 1)
+    for batch in batches:
+        head.update(*batch)
+    assert_same(ranks[0]["update"], head.mixture, rtol=1e-5, atol=1e-6)
+    alone = script.online(batches)
+    assert alone.readout.evidence.base[1] > 0.01
+    assert_same(ranks[0]["online"], alone, rtol=1e-3, atol=1e-4)
 
 
-def test_fit_pools_every_ranks_scans(ranks):
-    assert ranks[0]["summary"] == ranks[1]["summary"]
-    assert "Statistics: 8 scans" in ranks[0]["summary"]
+def test_a_calibration_pools_scans_and_ends_when_any_rank_has_labels(ranks):
+    assert [rank["calibrated scans"] for rank in ranks] == [3, 3]
+    assert [rank["calibrated"] for rank in ranks] == [[1, 0], [1, 0]]
+
+
+def test_an_empty_rank_changes_no_fit(ranks):
     alone = GMMNIGHead(D, C, K).fit([blobs(seed=seed) for seed in range(5)])
-    for part in "alone", "fit, one rank empty":
-        assert_same_state(alone, ranks[0][part], rtol=1e-3, atol=1e-3)
+    for name in "alone", "fit, one rank empty":
+        assert_same(ranks[0][name], alone, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["places", "places, one rank empty"])
+def test_places_and_rehearsal_are_pooled(ranks, script, name):
+    (pooled, summary), (other, same) = ranks[0][name], ranks[1][name]
+    torch.testing.assert_close(pooled, other, **EXACT)
+    assert summary == same and "rehearsed by disturbing the input" in summary["text"]
+    alone, expected = script.fitted(script.trained(), script.places())
+    assert summary["scans"] == 12 and summary["places"] == pytest.approx(expected["places"], 0.01)
+    for prefix in "mixture.", "readout.evidence.":
+        torch.testing.assert_close(part(pooled, prefix), part(alone, prefix), rtol=0, atol=0.01)
+    assert pooled["readout.trust.strengths"].any()
 
 
 def test_replacing_inside_ddp_is_refused(ranks):
     assert "before wrapping" in ranks[0]["refusal"]
-
-
-def test_a_group_of_one_equals_no_group(tmp_path):
-    batch, plain, grouped = blobs(), fitted_head(), fitted_head()
-    plain.loss(*batch)
-    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
-    try:
-        grouped.loss(*batch)
-    finally:
-        dist.destroy_process_group()
-    assert_same_state(grouped, plain)

@@ -119,6 +119,17 @@ def test_a_layer_that_cannot_take_the_head_does_not_pass_it_on(last, cause):
     assert listed(model, "decoder", cause) == ["decoder.output_conv"]
 
 
+def test_a_gate_at_the_end_of_a_stage_is_no_rival():
+    gate = block(fc=nn.Sequential(nn.Linear(128, 8), nn.Linear(8, 128)))
+    stage = nn.Sequential(block(conv=conv(32, 128), gate=gate))
+    assert found(block(stem=conv(3, 32), stage=stage, classifier=conv(256, 11))) == "classifier"
+
+
+def test_a_residual_unit_from_the_classes_to_the_classes():
+    up = nn.Sequential(nn.ConvTranspose2d(8, 3, 2), block(unit=block(conv=conv(3, 3))))
+    assert found(block(model=nn.Sequential(conv(1, 8), up))) == "model.1.1.unit.conv"
+
+
 def test_a_named_layer_is_taken_as_it_is():
     model = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 512), nn.Linear(512, 4))
     assert [found(model, name) for name in (None, "1", model[0])] == ["2", "1", "0"]

@@ -223,3 +223,26 @@ def test_rounding_is_no_reason_to_refuse(dtype, autocast, scale, offset):
             model(x) if autocast else model.to(dtype)(x.to(dtype))
             uq.tap.latest()
         assert not uq.tap.follower.relation.matters, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_segformer_is_not_refused(dtype):
+    from transformers import SegformerConfig, SegformerForSemanticSegmentation
+
+    sizes = {"hidden_sizes": [8, 16, 20, 32], "depths": [1] * 4, "decoder_hidden_size": 24}
+    model = SegformerForSemanticSegmentation(SegformerConfig(num_labels=5, **sizes)).to(dtype)
+    uq, x = gmm_nig.wrap(model, keep_labels=True), torch.randn(2, 3, 64, 64).to(dtype)
+    uq.fit([x], progress=False)
+    output = model.eval()(x, labels=torch.randint(5, (2, 64, 64)), output_hidden_states=True)
+    assert torch.equal(uq.last().labels, output.logits.argmax(1))
+
+
+@pytest.mark.parametrize("name", ["softmax", "dict"])
+def test_a_compiled_model_trains_in_one_graph(name):
+    torch.compiler.reset()
+    uq = gmm_nig.replace_classifier(model := After(HARMLESS[name]))
+    compiled, (x, labels) = torch.compile(model, backend="eager", fullgraph=True), images()
+    for _ in range(3):
+        compiled(x)
+        uq.loss(labels).backward()
+    assert uq.head.mixture.points.sum() == 3 * labels.numel()

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from toys import C, D, assert_same_state, blobs, convnet, images, mlp, train
 
 import gmm_nig
+from gmm_nig.lidar.projection import Sensor, project
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 both = pytest.mark.parametrize("attach", [gmm_nig.wrap, gmm_nig.replace_classifier])
@@ -133,6 +134,17 @@ def test_masked_pixels_change_nothing_and_come_out_invalid(attach, coords, value
     uq.fit([padded(*batch, value) for batch in batches], progress=False)
     assert_same_state(uq.head.mixture, mixture, **CLOSE)
     assert_same_state(uq.head.readout.evidence, evidence, atol=0.01, rtol=0)
+
+
+def test_a_point_with_no_pixel_comes_out_invalid():
+    points = 10 * torch.randn(2000, 4)
+    points[0], points[1, 0] = 0, math.nan
+    view = project(points, Sensor(width=32))
+    uq = gmm_nig.wrap(nn.Conv2d(5, C, 1), mask=lambda x: (x != 0).any(1))
+    uq.fit([view.image[None]], progress=False)
+    out = uq.predict(view.image[None]).take(view.pixel)
+    assert out.novelty.isfinite().tolist() == [False] * 2 + [True] * 1998
+    assert_close(out.probs[:2], torch.full((2, C), 1 / C))
 
 
 def test_masked_points_enter_neither_the_loss_nor_an_update():

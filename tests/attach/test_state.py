@@ -77,7 +77,7 @@ def test_an_averaged_copy_made_before_training_predicts():
     model, (x, labels) = mlp(), blobs()
     uq = gmm_nig.replace_classifier(model)
     ema = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
-    for _ in range(3):
+    for _ in range(10):  # the average lags behind the online weights' first steps
         model(x), uq.update(labels)
         ema.update_parameters(model)
     assert (gmm_nig.wrap(ema).predict(x).labels == uq.predict(x).labels).float().mean() > 0.9

@@ -138,9 +138,10 @@ def test_a_backbone_with_no_classifier(where):
 
 def test_an_unfamiliar_image_is_softened_by_itself():
     model = train(convnet(), [images() for _ in range(40)])
-    batches, x = [images() for _ in range(8)], images(3)[0]
+    batches = [(x + 0.2 * torch.randn(2, D, 1, 1), y) for x, y in (images() for _ in range(8))]
+    x = images(3)[0]
     soft, plain = fitted(model, batches), fitted(model, batches, scan_doubt=False)
-    x[1] += 1.5 * torch.randn_like(x[1])
+    x[1] += 1.5 * torch.randn(D, 1, 1)
     x[2, :, 0, 0] = math.nan
     out, expected = soft.predict(x), plain.predict(x)
     assert (out.labels == expected.labels).float().mean() > 0.95

@@ -46,8 +46,9 @@ class Relation(NamedTuple):
 
     def crop(self, values: Tensor, output: Tensor) -> Tensor:
         """The window of values, (B, D, *), that an output, (B, C, *), shows."""
-        spans = zip(self.corner, output.shape[2:], strict=False)
-        return values[(..., *[slice(start, start + size) for start, size in spans])]
+        for axis, start in enumerate(self.corner, 2):
+            values = values[(slice(None),) * axis + (slice(start, start + output.shape[axis]),)]
+        return values
 
 
 def to_logits(scores: Tensor, floor: float = 1e-37) -> Tensor:

@@ -109,6 +109,14 @@ def _search(model: nn.Module) -> tuple[list[_Site], bool]:
     tails = {site.path.split(".")[0]: site for site in sites}.values()
     read = {site.inputs for site in named}
     likely = named + [s for s in tails if s in ends and s.loose and s.outputs not in read]
+
+    def hidden(site: _Site) -> bool:
+        """Whether it is like a backbone's last layer: deep inside, and of a width that recurs."""
+        inputs = {other.inputs for other in sites[1:] if other is not site}
+        return not site.named and site.depth > 1 and site.outputs in inputs
+
+    if named:
+        likely = [site for site in likely if not (hidden(site) and site.depth > 2)]
     if not likely:
         return [site for site in ends if site.named] or ends[-1:], False
 
@@ -121,9 +129,7 @@ def _search(model: nn.Module) -> tuple[list[_Site], bool]:
         or (site.depth <= depth and (site.named or site.loose))
         or (site.loose and site.outputs in classes)
     ]
-    # A bare backbone has a last layer too: deep inside, and of a width that recurs.
-    first, inner = found[0], {site.inputs for site in sites[1:]}
-    return found, len(found) == 1 and (first.named or depth <= 1 or first.outputs not in inner)
+    return found, len(found) == 1 and not hidden(found[0])
 
 
 def _sites(model: nn.Module) -> list[_Site]:

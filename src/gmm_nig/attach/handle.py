@@ -88,7 +88,7 @@ class Handle:
             held_out = self.reader(calibration, *options, "calibrate" if progress else None)
         reader = self.reader(loader, *options, "fit" if progress else None)
         self.head.fit(reader, calibration=held_out, disturb=disturb, class_names=class_names)
-        return self._fitted()
+        return self._fitted(reader.ranks)
 
     def calibrate(
         self,
@@ -106,7 +106,7 @@ class Handle:
             self.check()
         reader = self.reader(loader, step, groups, max_batches, "calibrate" if progress else None)
         self.head.calibrate(reader, disturb=disturb, class_names=class_names)
-        return self._fitted()
+        return self._fitted(reader.ranks)
 
     def evaluate(
         self,
@@ -254,9 +254,10 @@ class Handle:
             return ClassesLast._make(out._replace(probs=out.probs.movedim(1, -1)))
         return out
 
-    def _fitted(self) -> Summary:
+    def _fitted(self, ranks: Ranks) -> Summary:
         self.tap.watch = self._watch(None)
         self.check()
+        self.tap.watch.accept_first(ranks)
         assert self.head.summary is not None
         return self.head.summary
 

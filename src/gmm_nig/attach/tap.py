@@ -11,6 +11,7 @@ from ..fitting import Pass
 from ..head import GMMNIGHead
 from ..support.checks import check_features, describe, is_eager, plain
 from ..support.internals import in_backward, is_learning, is_replica, version
+from ..support.layout import match_labels
 from ..support.trees import map_tensors, tensors
 from .arguments import Keys
 from .following import Follower, per_point, refusal
@@ -41,8 +42,8 @@ class Tap:
         self.watch, self.follower, self.recording = WeightWatch(), Follower(), True
         self._local, self._mode_dependent = PerThread(), mode_dependent(model)
         self._replicated, self._unlabelled = False, 0
-        # For eval and train passes: whether the model may overwrite the classifier's tensors.
-        self._overwrites = [True, True]
+        # For eval and train passes: whether the model overwrites the classifier's tensors.
+        self._overwrites: list[bool | None] = [None, None]
 
     @property
     def thread(self) -> ThreadState:
@@ -98,11 +99,15 @@ class Tap:
         if output is None and is_eager() and sys.exc_info()[0]:
             thread.record = None
         record, thread.call = thread.record, None
-        if record is not None:
-            # The caller may take the output's containers apart.
-            record.output = tensors(output) if is_eager() else output
-            if self.keys.labels is not None and record.learning:
-                self.update(self.keys.find("labels", record.call))
+        if record is None:
+            return
+        # A list, since the caller may take the output's containers apart.
+        record.output = tensors(output) if is_eager() else output
+        if record.originals and is_eager() and self._overwrites[record.training] is None:
+            copies = record.features, record.logits, record.scores
+            self._overwrites[record.training] = any(map(_differ, record.originals, copies))
+        if self.keys.labels is not None and record.learning:
+            self.update(self.keys.find("labels", record.call))
 
     def latest(self) -> tuple[Record, Pass, Tensor | None]:
         """This thread's latest pass at the points of the model's output, and the head's scores."""
@@ -124,6 +129,8 @@ class Tap:
         if record.training and not record.updated:
             self.head.update(features, labels, groups, logits, layout)
             record.updated, self._unlabelled = True, 0
+        else:
+            match_labels(labels, features)
 
     def _record(
         self, module: nn.Module, features: Tensor, logits: Tensor | None, scores: Tensor | None
@@ -145,7 +152,7 @@ class Tap:
         thread.record, thread.runs = record, thread.runs + 1
         if not is_eager():
             return
-        if logits is not None and self._overwrites[training]:
+        if logits is not None and thread.call and self._overwrites[training] is not False:
             record.originals = [features, logits, scores]
             record.features, record.logits = features.clone(), logits.clone()
             record.scores = scores if scores is None else scores.clone()
@@ -188,11 +195,7 @@ class Tap:
 
     def _follow(self, record: Record, logits: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Features, logits and scores, after all that the model did to them."""
-        if record.originals is not None:
-            copies = record.features, logits, record.scores
-            self._overwrites[record.training] = any(map(_differ, record.originals, copies))
-            record.originals = None
-        elif record.version is not None and record.version != version(logits):
+        if record.version is not None and record.version != version(logits):
             self._overwrites[record.training] = True
             raise refusal(logits, "logits that were then overwritten; call the model again")
         given = logits if record.scores is None else record.scores

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import plain
+from ..support.collectives import Ranks
 from ..support.internals import own_tensors, submodules, version
 
 __all__ = ["WeightWatch"]
@@ -18,7 +19,7 @@ class WeightWatch:
     """Holds a model to its weights' checksums, which are taken again only after a write.
 
     Attributes:
-        probe: Each tensor's checksum as it is and after each cast, (tensors, 3), or None so far.
+        probe: For each tensor, a row of checksums: as it is, and after each cast.
         revision: That of the head's status at the time.
         stamp: What shows a write without reading the weights. None forces a comparison.
     """
@@ -48,6 +49,13 @@ class WeightWatch:
             self.probe = probe
         self.stamp = stamp
 
+    def accept_first(self, ranks: Ranks) -> None:
+        """Accept rank 0's weights too, since DDP's next call sends its buffers to every rank."""
+        assert self.probe is not None
+        (first,) = next(ranks.each([self.probe]))
+        if ranks.size > 1 and first.shape == self.probe.shape:
+            self.probe = torch.cat([self.probe, first], 1)
+
 
 def _first_values(tensor: Tensor) -> bytes:
     return plain(tensor).detach().flatten()[:16].double().numpy().tobytes()
@@ -65,6 +73,6 @@ def _same(current: Tensor, saved: Tensor) -> bool:
     """Whether each tensor is the saved one, or one of the two is a cast of the other."""
     if 0 < len(saved) <= 2 < len(current):  # fitted on saved features, with the classifier alone
         return any(_same(part.T, saved) for part in current.unfold(0, len(saved), 1))
-    if current.shape != saved.shape:
+    if len(current) != len(saved):
         return False
-    return bool(((current[:, :1] == saved) | (saved[:, :1] == current)).any(1).all())
+    return bool(torch.cat([current[:, :1] == saved, saved[:, :1] == current], 1).any(1).all())
