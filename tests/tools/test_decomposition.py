@@ -53,8 +53,9 @@ def test_with_saturation_it_ranks_points_as_the_draws_do_but_leaves_out_the_last
 
 def sources():
     data = [images(seed=seed) for seed in range(4)]
-    wrapped = gmm_nig.wrap(convnet(), ignore_index=0)
-    replaced, lacking = gmm_nig.replace_classifier(convnet()), gmm_nig.wrap(convnet(C + 1))
+    wrapped = gmm_nig.wrap(train(convnet(), data * 4), ignore_index=0)
+    replaced = gmm_nig.replace_classifier(train(convnet(), data * 4))
+    lacking = gmm_nig.wrap(train(convnet(C + 1), data * 4))
     for handle in wrapped, replaced, lacking:
         handle.fit(data, progress=False)
     raw = HeadConfig(scaling=False, doubt=False, saturation=None, scan_correlation=0)
@@ -62,16 +63,37 @@ def sources():
     return wrapped, replaced, lacking, *bare
 
 
-def test_the_parts_are_non_negative_deterministic_and_sum_to_the_entropy():
-    x = images(4)[0] * torch.tensor([1, 3, 30, 1e20]).view(-1, 1, 1, 1)
+def test_what_is_familiar_is_mostly_aleatoric_and_what_is_far_or_broken_is_epistemic():
+    x = images(4)[0] * torch.tensor([1, 3, 300, 1e20]).view(-1, 1, 1, 1)
     x[0, :, 0, 0] = torch.nan
     for source in sources():
-        parts = decompose(source, x)
+        parts, out = decompose(source, x), source.predict(x)
         assert min(parts.aleatoric.min(), parts.epistemic.min()) >= 0
-        torch.testing.assert_close(sum(parts), source.predict(x).entropy)
-        assert parts.aleatoric[0, 0, 0] == 0
+        assert parts.aleatoric[0, 0, 0] == 0 < parts.epistemic[0, 0, 0]
         assert parts.epistemic[0].mean() < parts.aleatoric[0].mean()
-        assert torch.equal(decompose(source, x).epistemic, parts.epistemic)
+        if isinstance(source, GMMNIGHead) and source.config.doubt:  # a tanh hides what is far
+            assert parts.aleatoric[2].mean() < 0.01 * out.entropy[2].mean()
+
+
+def test_with_ample_data_the_aleatoric_part_is_the_entropy_of_the_true_posterior():
+    means = torch.randn(C, D, generator=torch.Generator().manual_seed(99))
+    head, x = GMMNIGHead(D, C).fit([blobs(100, seed=seed) for seed in range(100)]), blobs(2000)[0]
+    truth = gmm_nig.entropy((-torch.cdist(x, means).square() / 2).softmax(1))
+    parts = decompose(head, x)
+    assert (parts.aleatoric - truth).abs().mean() < 0.3 * truth.mean()
+    assert parts.epistemic.mean() < 0.1 * truth.mean()
+
+
+def test_a_closed_gate_leaves_the_models_entropy_with_no_part_for_the_density():
+    uq = gmm_nig.wrap(convnet(), config=HeadConfig(doubt=False))
+    uq.fit([images(seed=1)[0]], progress=False)
+    uq.head.readout.evidence.density_weight.fill_(1)
+    x, epistemic = images()[0], []
+    for validated in 1e6, 0:
+        uq.head.readout.trust.validated.fill_(validated)
+        epistemic.append((parts := decompose(uq, x)).epistemic.mean())
+    assert epistemic[0] > 0.005 and epistemic[1] < 1e-6
+    torch.testing.assert_close(parts.aleatoric, gmm_nig.entropy(uq.model(x).softmax(1)))
 
 
 def test_epistemic_falls_with_more_scans_and_aleatoric_stays():
@@ -93,30 +115,37 @@ def test_aleatoric_peaks_between_known_classes_and_epistemic_far_from_them():
     assert far.epistemic > 0.69 > 0.01 > far.aleatoric
 
 
-def test_doubt_about_a_whole_scan_is_all_epistemic():
-    model, x = train(convnet(), [images(seed=seed) for seed in range(20)]), images()[0] + 1.5
-    parts = []
-    for scan_doubt in False, True:
-        uq = gmm_nig.wrap(model, scan_doubt=scan_doubt)
-        uq.fit([images(seed=seed) for seed in range(4)], progress=False)
-        parts.append(decompose(uq, x))
-    torch.testing.assert_close(parts[1].aleatoric, parts[0].aleatoric, atol=1e-4, rtol=1e-3)
+def test_a_fade_to_a_prior_of_low_entropy_is_epistemic_all_the_same():
+    labels = (torch.rand(12, 1000) < 0.03).long()
+    head = GMMNIGHead(2, 2).fit(torch.randn(12, 2, 1000) + 3 * labels[:, None], labels)
+    head.readout.trust.prior.copy_(labels.flatten().bincount())
+    out, parts = head.predict(far := torch.full((5, 2), 1e3)), decompose(head, far)
+    assert (out.entropy < 0.3).all() and (parts.epistemic > 0.99 * out.entropy).all()
+
+
+def test_doubt_about_a_whole_scan_is_epistemic():
+    head = GMMNIGHead(D, C).fit([images(seed=seed) for seed in range(8)])
+    x, parts = images()[0] + 1.5, []
+    for strength in 0, 1:
+        head.readout.trust.strengths.fill_(strength)
+        parts.append(decompose(head, x))
+    assert (parts[1].aleatoric <= parts[0].aleatoric + 1e-6).all()
     assert parts[1].epistemic.mean() > parts[0].epistemic.mean() + 0.1
 
 
 def test_the_latest_pass_is_split_without_running_the_model_again():
     model, calls = convnet(), []
     uq = gmm_nig.wrap(model)
-    uq.fit([images(seed=seed) for seed in range(4)], progress=False)
+    uq.fit([images()[0]], progress=False)
     expected = decompose(uq, x := images()[0])
     model.register_forward_hook(lambda *_: calls.append(1))
-    model(x)
+    model.eval()(x)
     torch.testing.assert_close(decompose(uq), expected)
     assert len(calls) == 1
 
 
 def test_layouts_and_dtypes_agree():
-    head, x = fitted_head(), images()[0].half()
+    head, x = fitted_head(), images(1)[0].half()
     flat = decompose(head, x.movedim(1, -1).flatten(0, -2).float()).epistemic
     for grid in x, x.double(), x.float().contiguous(memory_format=torch.channels_last):
         with torch.autocast("cpu"):

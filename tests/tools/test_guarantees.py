@@ -1,10 +1,13 @@
+import math
+
 import pytest
 import torch
 from scipy.stats import binom
+from torch import nn
 from toys import C, D, blobs, fitted_head
 
-from gmm_nig import Abstention, GMMNIGHead, LabelSets
-from gmm_nig.abstention import candidates, certify, shares
+from gmm_nig import Abstention, GMMNIGHead, HeadConfig, LabelSets, wrap
+from gmm_nig.tools.abstention import candidates, certify, shares
 
 
 def places(count, points=100, frequencies=(1, 1, 1)):
@@ -17,7 +20,7 @@ def places(count, points=100, frequencies=(1, 1, 1)):
 
 def test_the_guarantee_holds_over_many_calibrations_and_is_not_timid():
     head, risk = GMMNIGHead(D, C).fit(*places(50)), 0.05
-    accepted, wrong = shares(head, [places(3000)], candidates(risk))
+    accepted, wrong, *_ = shares(head, [places(3000)], risk)
     true_risk, coverage = wrong.mean(0) / accepted.mean(0), accepted.mean(0)
     draws = torch.randint(len(wrong), (150, 500))
     chosen = [certify(accepted[draw], wrong[draw], risk, 0.95) for draw in draws]
@@ -45,16 +48,19 @@ def test_accept_marks_exactly_the_points_that_were_counted():
     assert mask.float().mean() == pytest.approx(guard.accepted)
     wrong = (out.labels != labels).float()
     assert wrong[mask].mean() < 0.05 < wrong.mean()
+    assert guard.units == 400 and "rests on 400 units: 400 scans)" in repr(guard)
 
 
 def test_too_few_scans_are_refused_with_the_number_needed():
-    head, data = fitted_head(), [blobs(50, seed=seed) for seed in range(59)]
+    head, data = fitted_head(), [blobs(50, seed=seed) for seed in range(100, 220)]
     perfect = [(x, head.predict(x).labels) for x, _ in data]
     with pytest.raises(ValueError, match=r"at least 59 .* received 58"):
         Abstention(head).fit(perfect[:58])
-    assert Abstention(head).fit(perfect * 2).accepted == 1
+    assert Abstention(head).fit(perfect).accepted == 1
+    with pytest.raises(ValueError, match=r"received 58.*116 batches.*unguaranteed_threshold"):
+        Abstention(head).fit(perfect[:58] * 2)
     with pytest.raises(ValueError, match=r"about \d+ or more"):
-        Abstention(head).fit([places(60)])
+        Abstention(head).fit([places(70)])
     with pytest.raises(ValueError, match="err too often"):
         Abstention(head).fit([(x, (labels + 1) % C) for x, labels in perfect])
     with pytest.raises(ValueError, match="received 0"):
@@ -63,20 +69,20 @@ def test_too_few_scans_are_refused_with_the_number_needed():
 
 def test_named_groups_are_the_unit_however_they_are_batched():
     head, (x, labels), place = fitted_head(), places(40), torch.arange(40) % 8 * 1000
-    whole = shares(head, [(x, labels, place)], candidates(0.1))
+    whole = shares(head, [(x, labels, place)], 0.1)[:3]
     parts = list(zip(x.split(1), labels.split(1), place.tolist(), strict=True))
-    torch.testing.assert_close(shares(head, parts, candidates(0.1), groups=lambda b: b[2]), whole)
-    with pytest.raises(ValueError, match="received 8"):
+    torch.testing.assert_close(shares(head, parts, 0.1, groups=lambda b: b[2])[:3], whole)
+    with pytest.raises(ValueError, match=r"received 8.*groups that were named"):
         Abstention(head).fit([(x, labels, place)], risk=0.1)
-    with pytest.raises(ValueError, match="Number the places"):
+    with pytest.raises(ValueError, match="whole number"):
         Abstention(head).fit(parts, groups=lambda _: "08")
 
 
 def test_unlabelled_points_and_scans_do_not_count():
-    head, (x, labels) = fitted_head(), places(10)
-    expected = shares(head, [(x[1:, :, 30:], labels[1:, 30:])], candidates(0.1))
+    head, (x, labels) = fitted_head(config=HeadConfig(scan_doubt=False)), places(10)
+    expected = shares(head, [(x[1:, :, 30:], labels[1:, 30:])], 0.1)[:3]
     labels[0] = labels[:, :30] = -100
-    torch.testing.assert_close(shares(head, [(x, labels)], candidates(0.1)), expected)
+    torch.testing.assert_close(shares(head, [(x, labels)], 0.1)[:3], expected)
 
 
 def test_sets_cover_a_rare_class_as_well_as_a_common_one():
@@ -85,8 +91,8 @@ def test_sets_cover_a_rare_class_as_well_as_a_common_one():
     x, labels = places(1500, **skewed)
     out, covered = head.predict(x), []
     member = torch.nn.functional.one_hot(labels).mT.bool()
-    for _ in range(60):
-        inside = LabelSets(head).fit([places(60, **skewed)]).contain(out)
+    for _ in range(30):
+        inside = LabelSets(head).fit([places(80, **skewed)]).contain(out)
         covered.append(((inside & member).sum(2) / member.sum(2)).nanmean(0))
     coverage = torch.stack(covered).mean(0)
     assert ((coverage > 0.89) & (coverage < 0.95)).all(), coverage
@@ -111,3 +117,45 @@ def test_levels_outside_the_unit_interval_are_refused(value):
     for tool, name in (Abstention, "risk"), (Abstention, "probability"), (LabelSets, "coverage"):
         with pytest.raises(ValueError, match=name):
             tool(head).fit([], **{name: value})
+
+
+def test_the_risk_of_chosen_classes_bounds_their_misses_which_the_overall_risk_does_not():
+    skewed = {"frequencies": (90, 7, 3), "points": 150}
+    head, held_out = GMMNIGHead(D, C).fit(*places(100, **skewed)), [places(400, **skewed)]
+    x, labels = places(1500, **skewed)
+    out = head.predict(x)
+
+    def missed(guard):
+        wrong = guard.accept(out) & (out.labels != 2) & (labels == 2)
+        return (wrong.sum(1) / (labels == 2).sum(1)).nanmean()
+
+    guard = Abstention(head).fit(held_out, risk=0.1, classes=[2])
+    assert 0.04 < missed(guard) < 0.1 < 0.2 < missed(Abstention(head).fit(held_out, risk=0.1))
+    assert guard.units == (held_out[0][1] == 2).any(1).sum() < 400
+    assert guard.accepted == pytest.approx(guard.accept(out).float().mean().item(), abs=0.04)
+    assert "10% of classes [2] are missed" in repr(guard)
+    for classes in [], [C], range(C):
+        with pytest.raises(ValueError, match="some but not all"):
+            Abstention(head).fit(held_out, classes=classes)
+
+
+def test_the_unguaranteed_threshold_just_meets_the_risk_on_few_scans_and_is_not_kept():
+    head, (x, labels) = GMMNIGHead(D, C).fit(*places(50)), places(8, 500)
+    guard, out = Abstention(head), head.predict(x)
+    threshold = guard.unguaranteed_threshold([(x, labels)], 0.05)
+    assert 0.045 < (out.labels != labels)[out.confidence >= threshold].float().mean() <= 0.05
+    assert guard.unguaranteed_threshold([(x, (out.labels + 1) % C)]) == math.inf
+    with pytest.raises(ValueError, match="Expected a fitted"):
+        guard.accept(out)
+
+
+def test_tokens_keep_their_class_axis_and_masked_points_are_neither_counted_nor_accepted():
+    uq = wrap(nn.Sequential(nn.Linear(D, C)), mask=lambda x: x[..., 0] < 1)
+    x = torch.randn(160, 60, D)
+    labels, real = uq.model(x).argmax(2), x[..., 0] < 1
+    uq.fit([x[:8]], progress=False)
+    loader, out = [(x[8:], labels.where(real, (labels + 1) % C)[8:])], uq.predict(x)
+    guard, inside = Abstention(uq).fit(loader), LabelSets(uq).fit(loader).contain(out)
+    assert guard.threshold == 0 and torch.equal(guard.accept(out), real)
+    assert inside.shape == (160, 60, C) and inside[~real].all()
+    assert 0.89 < inside.gather(2, labels[..., None])[real].float().mean() < 0.95

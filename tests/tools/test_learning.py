@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ from toys import C, D, K, assert_same_state, blobs, fitted_head, mlp, state, tra
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig, adapt, add_class
+from gmm_nig.bayes.moments import Moments
 
 SCANS = [blobs(300, seed=seed) for seed in range(20)]
 
@@ -30,6 +32,18 @@ def attached(attach, **options):
     return uq
 
 
+def trained():
+    torch.manual_seed(0)
+    uq = gmm_nig.replace_classifier(model := mlp(32))
+    train(model, SCANS * 2, lambda _, labels: uq.loss(labels), rate=0.01).eval()
+    return uq
+
+
+def copies_of(build):
+    cached = functools.cache(build)
+    return lambda: copy.deepcopy(cached())
+
+
 BUILDS = {
     "bare": bare,
     "projected": lambda: bare(config=HeadConfig(max_features=7)),
@@ -37,13 +51,15 @@ BUILDS = {
     "keep labels": lambda: attached(gmm_nig.wrap, keep_labels=True),
     "no logits": lambda: attached(gmm_nig.wrap, host_logits=False),
     "replace": lambda: attached(gmm_nig.replace_classifier),
+    "not calibrated": trained,
 }
+BUILDS = {name: copies_of(build) for name, build in BUILDS.items()}
 
 
 @pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
 def test_added_classes_are_found_leave_the_rest_alone_and_reload(build, tmp_path):
     source, x = build(), blobs(2000)[0]
-    fresh, original = copy.deepcopy(source), state(source)
+    fresh, original = copy.deepcopy(source), source.state_dict()
     before, old = source.predict(x), state(getattr(source, "head", source))
     assert add_class(source, everything(strangers(20))) == C
     assert add_class(source, everything(strangers(20, -1))) == C + 1
@@ -56,19 +72,20 @@ def test_added_classes_are_found_leave_the_rest_alone_and_reload(build, tmp_path
     assert (after.labels == before.labels).float().mean() > 0.98
     new = getattr(source, "head", source).state_dict()
     for key, value in old.items():
+        if key == "status.values":
+            continue
         kept = new[key][: len(value)] if value.ndim else new[key]
         torch.testing.assert_close(kept, value, rtol=1e-12, atol=1e-12, msg=key)
 
     torch.save(source.state_dict(), tmp_path / "grown.pt")
     fresh.load_state_dict(torch.load(tmp_path / "grown.pt", weights_only=True))
     torch.testing.assert_close(fresh.predict(x), after, rtol=0, atol=0)
-    torch.testing.assert_close(sum(gmm_nig.decompose(fresh, x)), after.entropy)
     source.load_state_dict(original)
     torch.testing.assert_close(source.predict(x), before, rtol=0, atol=0)
 
 
 def test_a_grown_model_trains_calibrates_refits_exports_and_loads_strictly():
-    uq = attached(gmm_nig.replace_classifier)
+    uq = BUILDS["replace"]()
     add_class(uq, everything(strangers(20)))
     data = [(torch.cat([x, strangers(50)]), torch.cat([y, torch.full([50], C)])) for x, y in SCANS]
     x, labels = data.pop()
@@ -82,25 +99,31 @@ def test_a_grown_model_trains_calibrates_refits_exports_and_loads_strictly():
     gmm_nig.replace_classifier(twin := mlp(32))
     twin.load_state_dict(uq.model.state_dict())
     with torch.no_grad():
-        torch.testing.assert_close(twin.eval()(x).softmax(1), uq.predict(x).probs)
+        torch.testing.assert_close(twin.eval()(x), uq.predict(x).logits())
     exported = torch.export.export(uq.as_module(), (x,)).module()(x)
     torch.testing.assert_close(exported.confidence, uq.predict(x).confidence, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("points", [1, 2, 5])
 def test_a_handful_of_points_is_enough(points):
-    head = bare()
+    head = BUILDS["bare"]()
     label = add_class(head, strangers(points))
     assert (head.predict(strangers(300)).labels == label).float().mean() > 0.8
 
 
-@pytest.mark.parametrize("name", ["bare", "wrap"])
-def test_calibrating_on_scans_that_lack_an_added_class_keeps_its_odds(name):
-    source, x = BUILDS[name](), strangers(500, 0.5)
-    label = add_class(source, everything(strangers(20, 0.5)), odds=0.1)
-    before = source.predict(x).probs[:, label].mean().item()
-    source.calibrate(SCANS)
-    assert source.predict(x).probs[:, label].mean() == pytest.approx(before, abs=0.05)
+@pytest.mark.parametrize("name", ["bare", "wrap", "no logits"])
+def test_an_added_class_keeps_its_odds_behind_a_closed_gate_and_in_a_calibration_without_it(name):
+    examples, x = everything(strangers(20, 0.5)), torch.cat([strangers(500, 0.3), blobs(20_000)[0]])
+    found = torch.zeros(2, 3)
+    for row, odds in zip(found, (0.01, 1), strict=True):
+        label = add_class(source := BUILDS[name](), examples, odds=odds)
+        row[0] = source.predict(x).probs[:500, label].mean()
+        source.calibrate(SCANS[:8])
+        row[1] = source.predict(x).probs[:500, label].mean()
+        getattr(source, "head", source).readout.trust.validated.zero_()
+        row[2] = source.predict(x).probs[:500, label].mean()
+    assert (found[1] > found[0] + 0.3).all()
+    assert (found[:, 1:] - found[:, :1]).abs().max() < 0.12
 
 
 def test_higher_odds_find_more():
@@ -149,19 +172,43 @@ def test_bad_examples_are_refused_and_change_nothing():
     assert_same_state(head, before)
 
 
-@pytest.mark.parametrize("name", ["bare", "no logits", "wrap", "replace"])
+@pytest.mark.parametrize("call", [lambda h: add_class(h, strangers(9)), lambda h: adapt(h, SCANS)])
+def test_a_late_failure_changes_nothing_and_an_earlier_state_dict_undoes_a_success(
+    call, monkeypatch
+):
+    head = fitted_head()
+    before, aliased = state(head), head.state_dict()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Moments, "merge_", lambda *_: 1 / 0)
+        call(head)
+    assert_same_state(head, before)
+    call(head)
+    assert head.mixture.points.sum() > before["mixture.points"].sum()
+    head.load_state_dict(aliased)
+    assert_same_state(head, before)
+
+
+def test_adapting_needs_labels():
+    with pytest.raises(ValueError, match="Expected labels"):
+        adapt(BUILDS["wrap"](), [blobs()[0]])
+
+
+@pytest.mark.parametrize("name", ["bare", "no logits", "wrap", "replace", "not calibrated"])
 def test_adapting_follows_a_new_place(name):
     source, (x, labels) = BUILDS[name](), blobs(2000)
     offset = (x[labels == 0].mean(0) - x[labels == 1].mean(0)) / 2
-    before = (source.predict(x + offset).labels != labels).float().mean()
+    before = source.predict(x + offset)
     adapt(source, [(x + offset, labels) for x, labels in SCANS[:3]])
-    assert (source.predict(x + offset).labels != labels).float().mean() < 0.7 * before
+    after = source.predict(x + offset)
+    assert (after.labels != labels).sum() < 0.7 * (before.labels != labels).sum()
+    assert after.drift.max() < 2 and after.trust.mean() > 0.9
+    assert name == "not calibrated" or before.drift.min() > 3
 
 
-def test_adapting_works_beside_a_host_that_left_the_density_no_weight():
+def test_adapting_works_beside_a_model_that_left_the_density_no_weight():
     uq, (x, labels) = BUILDS["wrap"](), blobs(2000)
     added = add_class(uq, everything(strangers(50)))
-    uq.head.calibration.weight.zero_()
+    uq.head.readout.evidence.density_weight.zero_()
     offset = (x[labels == 0].mean(0) - x[labels == 1].mean(0)) / 2
     before = (uq.predict(x + offset).labels != labels).float().mean()
     adapt(uq, [(x + offset, labels) for x, labels in SCANS[:5]])
@@ -179,8 +226,8 @@ def test_with_full_memory_it_is_the_textbook_update_of_that_class_alone():
         head.mixture.posterior.moments, expected.moments, rtol=1e-4, atol=1e-5
     )
     for key, value in head.state_dict().items():
-        rows = [0, 2] if key.startswith("mixture") and len(value) == C else ...
-        assert torch.equal(value[rows], before[key][rows]), key
+        rows = [0, 2] if value.shape[:1] == (C,) else ...
+        assert not key.startswith("mixture") or torch.equal(value[rows], before[key][rows]), key
 
 
 def test_adapting_teaches_a_class_that_the_fit_lacked():

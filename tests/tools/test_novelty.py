@@ -1,6 +1,6 @@
 import pytest
 import torch
-from toys import C, D, blobs, convnet, fitted_head, images, train
+from toys import C, D, Segmentor, blobs, convnet, fitted_head, images, train
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig, NoveltyMeter
@@ -38,12 +38,33 @@ def test_ranks_are_uniform_on_ordinary_scans_and_a_changed_scan_stands_out(build
     assert rank[3].median() > 0.8
 
 
-def test_a_point_that_no_class_claims_outranks_an_equally_probable_one():
-    head = fitted_head()
-    x = blobs(5000)[0]
-    out, rank = head.predict(x), NoveltyMeter(head).fit([blobs(5000)]).read(x).rank
-    alike = (out.novelty - out.novelty.median()).abs() < 0.02
-    assert rank[alike & (out.entropy > 0.5)].min() > rank[alike & (out.entropy < 0.1)].max()
+@pytest.mark.parametrize("mask", [None, lambda x: x.ne(0).any(1)], ids=["no mask", "mask"])
+def test_with_no_labels_a_dead_or_half_blocked_sensor_drifts(mask):
+    uq = gmm_nig.wrap(train(convnet(), SCANS), mask=mask)
+    uq.fit(SCANS[:4], progress=False)
+    meter, x = NoveltyMeter(uq).fit([images(24, seed=50)[0]]), images(3, (16, 24), seed=51)[0]
+    x[1], x[2, ..., :12] = 0, 0
+    assert (meter.read(x).drift > 3).tolist() == [False, True, True]
+
+
+def test_each_scan_of_a_concatenated_batch_has_the_drift_that_it_has_alone():
+    def batch(*scans):
+        x, labels = map(torch.cat, zip(*scans, strict=True))
+        ends = torch.tensor([len(scan[1]) for scan in scans]).cumsum(0)
+        return {"x": x, "segment": labels, "offset": ends}
+
+    model, scans = Segmentor(), [blobs(500 + seed, seed=seed) for seed in range(19)]
+    train(model.net, scans[:8] * 2)
+    uq = gmm_nig.wrap(model)
+    uq.fit([batch(*scans[:8])], progress=False)
+    meter, scans[17] = (
+        NoveltyMeter(uq).fit([batch(*scans[8:16])]),
+        (scans[17][0] + 3, scans[17][1]),
+    )
+    drift = meter.read(batch(*scans[16:])).drift
+    assert (drift > 3).tolist() == [False, True, False]
+    alone = torch.cat([meter.read(batch(scan)).drift for scan in scans[16:]])
+    torch.testing.assert_close(drift, alone, atol=1e-3, rtol=1e-3)
 
 
 def test_unlabelled_points_are_no_reference_and_broken_points_rank_last():
@@ -60,6 +81,6 @@ def test_unlabelled_points_are_no_reference_and_broken_points_rank_last():
 def test_the_state_does_not_grow_with_the_data():
     head = GMMNIGHead(D, C).fit(*blobs())
     small, large = (NoveltyMeter(head).fit(blobs(10_000) for _ in range(n)) for n in (1, 20))
-    assert small.state_dict()["joint"].shape == large.state_dict()["joint"].shape
+    assert small.state_dict()["quantiles"].shape == large.state_dict()["quantiles"].shape
     x = blobs()[0]
     torch.testing.assert_close(small.read(x).rank, large.read(x).rank, atol=0.03, rtol=0)

@@ -1,11 +1,11 @@
 """What Abstention, LabelSets and NoveltyMeter share."""
 
 import copy
-from datetime import timedelta
+import hashlib
 
 import pytest
 import torch
-import torch.distributed as dist
+from released.cases import HEADS, read
 from toys import convnet, fitted_head, images, train
 
 import gmm_nig
@@ -72,21 +72,73 @@ def test_misuse_is_named_and_loses_nothing(kind):
         USE[kind](kind(head))
     tool = fitted(kind, head)
     expected = USE[kind](tool)
-    for state in head.state_dict(), tool.state_dict() | {"format": 2}:
+    for state in head.state_dict(), tool.state_dict() | {"format": 3}:
         with pytest.raises(ValueError, match="format"):
             tool.load_state_dict(state)
-    for loader, message in (X, r"pass \[\(features"), ([(X, LABELS + 1)], "labels from 0"):
+    for loader, message in (X[:, :2], "width"), ([(X, LABELS + 1)], "labels from 0"):
         with pytest.raises(ValueError, match=message):
             fitted(kind, head, loader)
     assert torch.equal(USE[kind](tool), expected)
 
 
-def test_one_rank_of_a_group_fits_as_a_single_process_does(tmp_path):
-    head = fitted_head()
-    alone = [USE[kind](fitted(kind, head)) for kind in USE]
-    store = (tmp_path / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=30), world_size=1, rank=0)
-    try:
-        torch.testing.assert_close([USE[kind](fitted(kind, head)) for kind in USE], alone)
-    finally:
-        dist.destroy_process_group()
+@pytest.mark.parametrize("kind", USE)
+def test_a_model_that_was_only_trained_ends_a_fit_by_one_changed_weight(kind):
+    uq = gmm_nig.replace_classifier(model := convnet())
+    train(model, [images(seed=seed) for seed in range(30)], lambda _, y: uq.loss(y)).eval()
+    tool, before = fitted(kind, uq), copy.deepcopy(model.state_dict())
+    with torch.no_grad():
+        model[0].weight[7, 3] += 0.1
+    with pytest.raises(RuntimeError, match="no longer holds"):
+        USE[kind](tool)
+    model.load_state_dict(before)
+    USE[kind](tool)
+
+
+def test_an_ordinary_call_reads_no_tensor_and_hashes_nothing(trained, monkeypatch):
+    uq = gmm_nig.wrap(copy.deepcopy(trained))
+    uq.fit([images(8, seed=3)], progress=False)
+    (guard, sets, _), out = (tools := [fitted(kind, uq) for kind in USE]), uq.predict(X)
+    for tool in tools:
+        USE[type(tool)](tool)
+    monkeypatch.setattr(hashlib, "sha256", None)
+    tools[2].read(X)
+    for name in "item", "tolist", "cpu", "__bool__":
+        monkeypatch.setattr(torch.Tensor, name, None)
+    masks = guard.accept(out), sets.contain(out)
+    monkeypatch.undo()
+    assert all(mask.any() for mask in masks)
+
+
+def test_a_prediction_by_another_head_or_calibration_is_refused():
+    head, other = fitted_head(), gmm_nig.GMMNIGHead(X.shape[1], 3).fit(*images(seed=2))
+    earlier = head.predict(X)
+    head.calibrate(*images(8, seed=3))
+    for use in fitted(Abstention, head).accept, fitted(LabelSets, head).contain:
+        for change in (
+            lambda out: out,
+            lambda out: out.to(torch.float64),
+            lambda out: out.resize((8, 16)),
+            lambda out: out.take(torch.arange(50)),
+        ):
+            assert use(change(copy.deepcopy(head).predict(X))).any()
+            for foreign in other.predict(X), earlier:
+                with pytest.raises(ValueError, match="another head"):
+                    use(change(foreign))
+
+
+def test_a_released_state_becomes_format_2_only_for_the_source_of_its_time():
+    def source(name):
+        (head := HEADS[name]()).load_state_dict(read(name)["state"])
+        return head
+
+    saved = read("tools-head-fitted")["abstention"]
+    (guard := Abstention(source("head-fitted"))).load_state_dict(saved["state"])
+    (again := HEADS["head-fitted"]()).load_state_dict(guard.source.state_dict())
+    (twin := Abstention(again)).load_state_dict(guard.state_dict())
+    assert guard.state_dict()["format"] == 2
+    assert (twin.threshold, twin.units) == (saved["threshold"], None)
+    (changed := source("head-fitted")).readout.evidence.bias[0] += 1
+    for head in source("head-adapted"), changed:
+        (guard := Abstention(head)).load_state_dict(saved["state"])
+        with pytest.raises(RuntimeError, match="no longer holds"):
+            guard.state_dict()

@@ -24,6 +24,8 @@ class Scored(NamedTuple):
     Attributes:
         residuals: Each scan's mean residual, (G, D), and the number of points in it, (G,).
         folds: Each scan's fold, (G,).
+        maps: For each fold, from the whitening of all the data to its own, (D, D). A whitening has
+            shrunk the directions in which its own places differ, so a new place lies further out.
     """
 
     rows: Rows
@@ -31,12 +33,16 @@ class Scored(NamedTuple):
     layout: Layout
     residuals: tuple[Tensor, Tensor]
     folds: Tensor
+    maps: tuple[Tensor, ...] = ()
 
     def signs(self, trust: Trust, centers: Tensor | None = None) -> Signs:
         """As the whole scans would give them; about each scan's own centre if those are given."""
         mean, count = self.residuals
-        mean = mean if centers is None else mean - centers + trust.center
-        signs = trust.signs(self.terms, (mean, count), self.layout)
+        apart = mean - (trust.center if centers is None else centers)
+        for j, matrix in enumerate(self.maps):
+            held = self.folds % len(self.maps) == j
+            apart[held] = apart[held] @ matrix.T
+        signs = trust.signs(self.terms, (apart + trust.center, count), self.layout)
         sizes = self.layout.total(self.rows.sizes.float()) / signs.size.clamp_min(1)
         return signs._replace(size=sizes)
 
@@ -46,8 +52,7 @@ class CrossFit:
 
     def __init__(self, mixture: ClassMixture, places: Places, folds: Iterable[ClassMixture]):
         self.mixture, self.places = mixture, places
-        parts = [map_tensors(Tensor.clone, (m.density(), m.class_means())) for m in folds]
-        self.densities, self.means = zip(*parts, strict=True)
+        self.densities, self.means, self.maps = zip(*map(self._frozen, folds), strict=True)
 
     def terms(self, rows: Rows, fold: Tensor, readout: Readout) -> Terms:
         present = self.mixture.present & readout.valid
@@ -69,4 +74,10 @@ class CrossFit:
             folds[layout.scan_ids(fold.device)] = fold
         each = [readout.trust.residuals(terms, means, present, layout) for means in self.means]
         mean = torch.stack([mean for mean, _ in each])[folds % len(each), torch.arange(len(folds))]
-        return Scored(rows, terms, layout, (mean, each[0][1]), folds)
+        return Scored(rows, terms, layout, (mean, each[0][1]), folds, self.maps)
+
+    def _frozen(self, fold: ClassMixture) -> tuple[kernels.Mixture, Tensor, Tensor]:
+        center, matrix = self.mixture.center.double(), self.mixture.matrix.double()
+        means = (fold.classes()[1][:: fold.components] - center) @ matrix.T
+        whitening = torch.linalg.solve(matrix, fold.matrix.double(), left=False)
+        return map_tensors(Tensor.clone, fold.density()), means.float(), whitening.float()

@@ -54,7 +54,7 @@ def fit_mixture(
 def held_out_mixtures(
     sample: Sample, mixture: ClassMixture, shares: Tensor, fold: Tensor
 ) -> Iterator[ClassMixture]:
-    """For each fold in turn, the mixture of the others, in the coordinates of the whole.
+    """For each fold in turn, the mixture of the others, with a whitening of its own.
 
     A class that lies in that fold alone keeps its points. The same object is reused.
     """
@@ -62,10 +62,9 @@ def held_out_mixtures(
     for held in range(int(fold.max()) + 1):
         elsewhere = labels[fold != held].bincount(minlength=mixture.num_classes) > 0
         kept = shares * ((fold != held) | ~elsewhere[labels]).unsqueeze(1)
-        other.moments.copy_(_summarise(*_by_class(sample, mixture, kept)))
-        share = other.count.view(mixture.num_classes, -1).sum(1) / mixture.points.clamp_min(1)
-        other.evidence.copy_(mixture.evidence * share)
-        other.infer()
+        moments = _summarise(*_by_class(sample, mixture, kept))
+        share = moments.count.view(mixture.num_classes, -1).sum(1) / mixture.points.clamp_min(1)
+        other.restart(moments, sample.counts * share)
         yield other
 
 

@@ -15,7 +15,7 @@ from .weights import minimise
 __all__ = ["fit_range", "fit_reference", "fit_strengths", "quantile"]
 
 _ORDINARY = 0.9  # the quantile of held-out points and scans up to which nothing fades
-_GATE_MARGIN = 2.0  # with enough places, the evidence holds this many times further again
+_GATE_MARGIN = 0.5  # with enough places, the evidence holds this many times further again
 _FAR_MARGIN = 2.5  # nats a feature, by which one place may understate the surprise of the next
 _LEAST_DEVIATION = 0.5, 0.05, 0.1  # of the signs: scans of a few places differ less than places do
 _VALUES = 1 << 18  # points × classes, of the clean scans and of the disturbed ones
@@ -68,7 +68,7 @@ def fit_strengths(
     parts: Iterable[tuple[Scored, Signs, Tensor]],
     reach: float,
 ) -> None:
-    """θ, by the log loss on the clean and the disturbed scans together.
+    """θ, and how much further t₂ can go, by the log loss on clean and disturbed scans.
 
     Args:
         parts: Scans, their signs, and the model's log-probabilities of their points undisturbed,
@@ -98,11 +98,13 @@ def fit_strengths(
     )
     valid = readout.valid if terms.model is not None else present
 
-    def loss(roots: Tensor) -> Tensor:
-        arguments = log_q, surprise, excess, valid
+    def loss(roots: Tensor, slack: Tensor) -> Tensor:
+        shift = ((excess[:, 1] + 1) / (1 + slack.square()) - 1).relu()
+        arguments = log_q, surprise, torch.stack([excess[:, 0], shift, excess[:, 2]], 1), valid
         strengths = {"strengths": unit * roots.square()}
         probs = torch.func.functional_call(readout.trust, strengths, arguments)[0]
         return -(target * (probs + 1e-5).log()).sum() / len(target)
 
-    (roots,) = minimise(loss, torch.full_like(unit, 0.5), steps=20)
+    roots, slack = minimise(loss, torch.full_like(unit, 0.7), unit.new_tensor(0.4), steps=20)
     readout.trust.strengths.copy_(reach * unit * roots.square())
+    readout.trust.limits[1] *= 1 + slack.square()

@@ -10,11 +10,11 @@ from tqdm import tqdm
 from gmm_nig.lidar.config import Config, check_choice
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.evaluation import Result, evaluate
-from gmm_nig.lidar.files import replacing
 from gmm_nig.lidar.fingerprints import fingerprint
 from gmm_nig.lidar.methods import METHODS
 from gmm_nig.lidar.methods.published import Published
 from gmm_nig.lidar.runs import Workspace
+from gmm_nig.support.files import replacing
 
 __all__ = ["TABLES", "compare"]
 

@@ -42,11 +42,10 @@ class Readout(FixedPrecision):
     """Everything between the mixture and a `Prediction`.
 
     Attributes:
-        valid: False for an ignored class's channel, (C,).
         shortlist: Beside a model, how many of its likeliest classes get their own density.
     """
 
-    valid: Tensor
+    allowed: Tensor
 
     def __init__(
         self, features: int, num_classes: int, ignore_index: int, config: HeadConfig
@@ -58,13 +57,20 @@ class Readout(FixedPrecision):
         self.trust = Trust(features, num_classes, config.doubt and config.density)
         self.novelty = NoveltyScore()
         self.config, self.shortlist = config, num_classes
-        self.register_buffer("valid", torch.arange(num_classes) != ignore_index, persistent=False)
+        # Not a bool, since torch's weight averaging subtracts buffers.
+        allowed = (torch.arange(num_classes) != ignore_index).to(torch.float32)
+        self.register_buffer("allowed", allowed, persistent=False)
+
+    @property
+    def valid(self) -> Tensor:
+        """False for an ignored class's channel, (C,)."""
+        return self.allowed > 0.5
 
     def reset(self) -> None:
         """End a calibration, which leaves the base evidence."""
         self.trust.reset()
         self.novelty.reset()
-        self.shortlist = len(self.valid)
+        self.shortlist = len(self.allowed)
 
     def forward(
         self, mixture: ClassMixture, features: Tensor, logits: Tensor | None, layout: Layout
@@ -139,7 +145,7 @@ class Readout(FixedPrecision):
         x, around = rows(features, index), surroundings_at(logits, self.valid, real, layout, index)
         density = kernels.class_log_density(x, mixture.density()).float()
         return Terms.of(
-            mixture.whiten(x), density, self.valid, real[index], around, len(self.valid)
+            mixture.whiten(x), density, self.valid, real[index], around, len(self.allowed)
         )
 
     def used_terms(self, layout: Layout) -> Tensor:

@@ -31,6 +31,7 @@ class Terms(NamedTuple):
         model: h, the log-probabilities that the model's logits give, (N, C); None without any.
         context: log(p̄ + 10⁻⁴), for the mean p̄ of exp(h) at each scale, (N, S, C).
         energy: The mean of −log Σ exp(logit) at the middle scale, (N,).
+        covered: The share of exp(h) that is on classes with statistics, (N,).
     """
 
     z: Tensor
@@ -40,6 +41,7 @@ class Terms(NamedTuple):
     model: Tensor | None = None
     context: Tensor | None = None
     energy: Tensor | None = None
+    covered: Tensor | float = 1.0
 
     @classmethod
     def of(
@@ -58,10 +60,13 @@ class Terms(NamedTuple):
             density = shortlisted(density, around[0], present, shortlist)
         top = density.where(present, -math.inf).amax(1, keepdim=True)
         surprise = -top[:, 0] / z.shape[1]
-        return cls(z, (density - top).where(present, 0), surprise, real, *(around or ()))
+        terms = cls(z, (density - top).where(present, 0), surprise, real)
+        if around is None:
+            return terms
+        return cls(*terms[:4], *around, (around[0].exp() * present).sum(1))
 
     def select(self, index: Tensor) -> "Terms":
-        return self._make(column if column is None else column[index] for column in self)
+        return self._make(column[index] if isinstance(column, Tensor) else column for column in self)
 
 
 def log_probs(logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:

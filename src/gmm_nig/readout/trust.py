@@ -24,7 +24,7 @@ class Signs(NamedTuple):
     Attributes:
         shift: m, the mean square over D of the scan's mean residual z − Σ_c p_c·μ_c. It asks
             whether the classes have moved, whatever their mix. Far points have no say in it.
-        level: ℓ, the mean of u clamped to ±1.
+        level: ℓ, the mean of u, clamped to ±1 and times `Terms.covered`.
         size: n, the number of real points.
     """
 
@@ -95,11 +95,13 @@ class Trust(Fitted):
     ) -> tuple[Tensor, Tensor]:
         """Each scan's mean of z − p·means, (G, D), and the number of points in it, (G,).
 
-        p is the model's softmax or else that of the densities, and means, (C, D), are whitened.
+        p is the model's softmax or else that of the densities, and means, (C, D), are whitened. A
+        point counts by the share of p that is on classes with statistics.
         """
         scores = terms.density if terms.model is None else terms.model
         probs = scores.where(present, -math.inf).softmax(1)
-        near = (terms.real & (self.unfamiliarity(terms.surprise) < self.far))[:, None].to(probs)
+        near = (terms.real & (self.unfamiliarity(terms.surprise) < self.far)) * terms.covered
+        near = near[:, None].to(probs)
         count = layout.total(near)
         total = layout.total(terms.z * near) - layout.total(probs * near) @ means.to(probs)
         return total / count.clamp_min(1), count[:, 0]
@@ -108,7 +110,7 @@ class Trust(Fitted):
         mean, count = residuals
         excess = (mean - self.center).square().mean(1) - NOISE**2 / count.clamp_min(1e-6)
         size = layout.total(terms.real.to(mean))
-        level = layout.total(self.unfamiliarity(terms.surprise).clamp(-1, 1) * terms.real)
+        level = layout.total(self.unfamiliarity(terms.surprise).clamp(-1, 1) * terms.real * terms.covered)
         return Signs(excess.relu() + LEAST_SHIFT, level / size.clamp_min(1), size)
 
     def gate(self, signs: Signs) -> Tensor:

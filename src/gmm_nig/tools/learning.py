@@ -10,21 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import kernels
 from ..bayes.mixture import ClassMixture
 from ..bayes.moments import Moments
+from ..fitting.crossfit import CrossFit
 from ..fitting.fit import WITNESSES, sketch
+from ..fitting.places import Places
 from ..fitting.reader import Pass
 from ..fitting.sample import Sample, collect
-from ..fitting.trust import Scored
 from ..head import GMMNIGHead
-from ..readout import Terms
 from ..readout.evidence import tempering
 from ..readout.trust import NEVER
 from ..state.loading import grow
 from ..support.checks import describe
 from ..support.collectives import Ranks
-from ..support.layout import Layout
 from .source import Groups, Source, Step, head_of, reader_of
 
 __all__ = ["adapt", "add_class"]
@@ -220,22 +218,21 @@ def _lean_on_density(head: GMMNIGHead, share: float) -> None:
 
 def _recentre(head: GMMNIGHead, sample: Sample) -> None:
     """Make these scans the ordinary ones, to which the evidence applies unfaded."""
-    mixture, trust, rows = head.mixture, head.readout.trust, sample.scans
-    present, real = mixture.present & head.readout.valid, torch.ones_like(rows.labels).bool()
-    density = kernels.class_log_density(rows.features, mixture.density())
-    z, layout = mixture.whiten(rows.features), Layout(real.shape, 1).with_scans(rows.scans)
-    terms = Terms.of(z, density, present, real, rows.around, head.readout.shortlist)
-    median, high = terms.surprise.quantile(z.new_tensor([0.5, 0.9]))
+    trust, nothing = head.readout.trust, torch.empty(0, dtype=torch.int64)
+    scoring = CrossFit(head.mixture, Places(1, nothing, nothing), [head.mixture])
+    terms = scoring.scans(sample.scans, head.readout).terms
+    median, high = terms.surprise.quantile(terms.z.new_tensor([0.5, 0.9]))
     trust.typical.clamp_(min=median)
     trust.spread.clamp_(min=high - median)
 
-    mean, count = trust.residuals(terms, mixture.class_means(), present, layout)
+    scored = scoring.scans(sample.scans, head.readout)  # again, since fewer points are now far
+    mean, count = scored.residuals
     total = count.sum().clamp_min(1)
     step = count @ mean / total - trust.center
     # James and Stein: a mean over few points moves the centre only as far as it beats chance.
     step *= (1 - 1 / (total * step.square().mean())).relu()
     trust.center += step
-    signs = Scored(rows, terms, layout, (mean, count), count).signs(trust)
+    signs = scored.signs(trust)
     # So does every scan that is nearer to the new centre than to the old.
     shift = signs.shift.max().maximum(step.square().mean() / 4)
     if trust.validated == 0 and terms.model is None:  # the base was in use

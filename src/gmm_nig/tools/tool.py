@@ -72,8 +72,7 @@ class Tool:
             self._stamp = stamp
         if isinstance(self.source, Handle):
             self._watch.check(self.source.model, head)
-        mark = getattr(head, "mark", None)
-        if out is not None and getattr(out.confidence, "mark", mark) != mark:
+        if out is not None and getattr(out.confidence, "mark", head.mark) != head.mark:
             raise ValueError(
                 f"Expected a prediction for points by the head that this {name} was fitted for, "
                 "received one by another head or calibration, or for objects. Call its predict."

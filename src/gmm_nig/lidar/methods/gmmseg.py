@@ -1,6 +1,7 @@
 """GMMSeg (Liang et al., 2022), as its published code behaves."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -11,13 +12,30 @@ from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Method
 from gmm_nig.lidar.samples import IGNORE
 
-__all__ = ["GMMSeg"]
+__all__ = ["GMMSeg", "GMMSegHead"]
 
 _PER_STEP = 20  # features that a component's queue takes in a step
 _M_STEP_EVERY = 5
 
 
 class GMMSeg(Method):
+    """The options are those of ``GMMSegHead``."""
+
+    def __init__(self, config: Config, **options: Any) -> None:
+        super().__init__(config)
+        self.net.classifier = GMMSegHead(self.classes, config.steps, **options)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        _, density, logits = self.net(images)
+        return logits, -density.amax((-2, -1)) / FEATURES
+
+    def loss(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
+        outputs = self.net(images)
+        contrast = self.net.classifier.learn(outputs, labels, step)
+        return self.discriminative(outputs[2], labels) + contrast
+
+
+class GMMSegHead(nn.Module):
     """Diagonal Gaussians on the unit sphere, fitted by hard Sinkhorn-EM from queues of features.
 
     A class scores its best component, and a layer norm across classes gives the logits. The
@@ -25,44 +43,22 @@ class GMMSeg(Method):
     would stay random, so by default both shrink below 40,000 steps.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        components: int = 5,
-        memory: int | None = None,
-        momentum: float | None = None,
-    ) -> None:
-        super().__init__(config)
-        memory = max(_PER_STEP, memory or min(32_000, config.steps * 4 // 5))
-        momentum = min(0.999, 1 - _PER_STEP / memory) if momentum is None else momentum
-        self.net.classifier = _Mixture(self.classes, components, memory, momentum)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        _, density, logits = self.net(images)
-        return logits, -density.amax((-2, -1)) / FEATURES
-
-    def loss(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
-        x, density, logits = self.net(images)
-        mixture, flat = self.net.classifier, labels.flatten()
-        density = density.flatten(0, 2)
-        target = mixture.assign(density.detach(), flat)
-        right = logits.argmax(1).flatten() == flat
-        mixture.remember(x.detach().flatten(0, 2), target.where(right, IGNORE))
-        if step % _M_STEP_EVERY == 0:
-            mixture.maximise(flat)
-        total = F.cross_entropy(density.flatten(1), target, ignore_index=IGNORE, reduction="sum")
-        contrast = total / (flat != IGNORE).sum().clamp_min(1)
-        return self.discriminative(logits, labels) + 0.01 * contrast
-
-
-class _Mixture(nn.Module):
     mean: Tensor
     variance: Tensor
     queue: Tensor
     written: Tensor
 
-    def __init__(self, classes: int, components: int, memory: int, momentum: float) -> None:
+    def __init__(
+        self,
+        classes: int,
+        steps: int,
+        components: int = 5,
+        memory: int | None = None,
+        momentum: float | None = None,
+    ) -> None:
         super().__init__()
+        memory = max(_PER_STEP, memory or min(32_000, steps * 4 // 5))
+        momentum = min(0.999, 1 - _PER_STEP / memory) if momentum is None else momentum
         self.components, self.momentum = components, momentum
         self.feature_norm, self.class_norm = nn.LayerNorm(FEATURES), nn.LayerNorm(classes)
         total = classes * components
@@ -82,6 +78,18 @@ class _Mixture(nn.Module):
             )
             density = density.unflatten(-1, (-1, self.components))
             return x, density, self.class_norm(density.max(-1).values).movedim(-1, 1)
+
+    def learn(self, outputs: tuple[Tensor, ...], labels: Tensor, step: int) -> Tensor:
+        """Take a step of EM on what `forward` gave, and return the components' weighted loss."""
+        (x, density, logits), flat = outputs, labels.flatten()
+        density = density.flatten(0, 2)
+        target = self.assign(density.detach(), flat)
+        right = logits.argmax(1).flatten() == flat
+        self.remember(x.detach().flatten(0, 2), target.where(right, IGNORE))
+        if step % _M_STEP_EVERY == 0:
+            self.maximise(flat)
+        total = F.cross_entropy(density.flatten(1), target, ignore_index=IGNORE, reduction="sum")
+        return 0.01 * total / (flat != IGNORE).sum().clamp_min(1)
 
     def assign(self, density: Tensor, labels: Tensor) -> Tensor:
         """Each point's component among all C·K, by three Sinkhorn rounds within its class."""

@@ -1,0 +1,66 @@
+"""The cost of a classifier's training step, with both losses, forward and backward."""
+
+import time
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gmm_nig
+
+POINTS, WIDTH, CLASSES = 65_536, 64, 20
+WARM_UP, CYCLE, ROUNDS = 64, 8, 3
+
+
+class Calls(TorchDispatchMode):
+    """Counts operator calls, by whether they only make a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.views = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.views[func.is_view] += 1
+        return func(*args, **kwargs or {})
+
+
+def contestants():
+    linear, head = nn.Linear(WIDTH, CLASSES), gmm_nig.GMMNIGHead(WIDTH, CLASSES)
+    beside = gmm_nig.GMMNIGHead(WIDTH, CLASSES)
+
+    def own(x, labels):
+        loss = gmm_nig.discriminative_loss(beside(x), labels)
+        beside.update(x, labels)
+        return loss
+
+    return {
+        "Linear": lambda x, labels: gmm_nig.discriminative_loss(linear(x), labels),
+        "Own loss + update": own,
+        "head.loss": head.loss,
+    }
+
+
+def main():
+    torch.manual_seed(0)
+    labels = torch.randint(CLASSES, (POINTS,))
+    x = (torch.randn(CLASSES, WIDTH)[labels] + torch.randn(POINTS, WIDTH)).requires_grad_()
+
+    def run(loss, steps, x=x, labels=labels):
+        start = time.process_time()
+        for _ in range(steps):
+            x.grad = None
+            loss(x, labels).backward()
+        return (time.process_time() - start) / steps
+
+    losses = contestants()
+    for loss in losses.values():
+        run(loss, WARM_UP, x[:512].detach().requires_grad_(), labels[:512])
+    times = torch.tensor([[run(loss, CYCLE) for loss in losses.values()] for _ in range(ROUNDS)])
+    times = times.median(0).values
+    print("\n| A step | ms | × Linear | Operator calls | … that are not views |\n" + "|---" * 5 + "|")
+    for (name, loss), seconds in zip(losses.items(), times, strict=True):
+        with Calls() as calls:
+            run(loss, CYCLE)
+        counts = f"{calls.views.total() / CYCLE:.0f} | {calls.views[False] / CYCLE:.0f}"
+        print(f"| {name} | {1000 * seconds:.0f} | {seconds / times[0]:.2f} | {counts} |")
