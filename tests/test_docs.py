@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, GUIDE = ROOT / "README.md", ROOT / "docs/guide.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -37,16 +39,36 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
-def test_the_wheel_runs_the_readmes_first_example(tmp_path):
+def test_the_manual_is_short():
+    pages = [page.read_text("utf-8") for page in PAGES if page.name != "api.md"]
+    prose = [re.sub(r"(?ms)^```.*?^```|^\|[^\n]*", "", page) for page in pages]
+    assert sum(len(re.findall(r"\S*\w\S*", page)) for page in prose) <= 9000
+
+
+def test_the_api_reference_is_fresh():
+    page = runpy.run_path(str(ROOT / "docs/make_api.py"))["render"]()
+    fresh = page == (ROOT / "docs/api.md").read_text("utf-8")
+    assert fresh, "Run python docs/make_api.py"
+
+
+def test_every_picture_is_shown():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [p.name for p in (ROOT / "docs/images").iterdir() if f"/{p.name})" not in text] == []
+
+
+def test_the_wheel_runs_the_readmes_first_example_and_the_guide(tmp_path):
     site = tmp_path / "site"
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
-    code = blocks(PAGES[0])[0] + "print(gmm_nig.__file__)"
-    output = python("-c", code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
-    assert Path(output.splitlines()[-1]).is_relative_to(site)
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    for code in blocks(README)[0], "\n".join(blocks(GUIDE)):
+        assert "gmm_nig" in code
+        code += "\nimport gmm_nig; print(gmm_nig.__file__)"
+        output = python("-c", code, cwd=tmp_path, env=environment)
+        assert Path(output.splitlines()[-1]).is_relative_to(site)
     assert (site / "gmm_nig/py.typed").exists()
-    assert (site / "gmm_nig/lidar/templates/report.html").exists()
+    assert (site / "gmm_nig/report/templates/report.html").exists()
 
 
 def test_the_import_is_light():

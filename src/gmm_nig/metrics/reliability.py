@@ -35,14 +35,19 @@ class RiskCoverage(NamedTuple):
 class Reliability(FixedPrecision, Metric):
     """Segmentation and uncertainty metrics, pooled over all points, with a state of fixed size.
 
+    A torchmetrics `Metric`. `ace`, `auroc`, `aupr` and `aurc` come from 32,768 bins whose edges
+    follow the ranks of the data: exact up to that many distinct scores, and tested to 1e-4 beyond.
+    Ties on a bin's edge are shared pro rata. The other scores are plain sums.
+
     Arguments:
         num_classes: C, the width of the probabilities.
-        ignore_index: The label of points that do not count. It may be one of the C classes.
+        ignore_index: The label of points that do not count. If it is one of the C classes,
+            predicting it is an error, and it never enters `miou`.
         bins: The number of confidence bins for ACE and ECE.
         rank: What tells errors apart when no ``failure_score`` is given. "confidence" is that
             of the predicted class. It needs no sort: log-odds within ±17 go in bins of 0.001.
         sync: Whether results cover all ranks, which must then all ask for them.
-            Pass False in code that runs on one rank only.
+            Pass False in code that runs on one rank only. With NCCL, move the metric to the GPU.
 
     Example:
         >>> metric = Reliability(2)
@@ -96,7 +101,7 @@ class Reliability(FixedPrecision, Metric):
         predicted: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> None:
-        """Add a batch. The optional arguments are shaped as ``labels``.
+        """Add a batch, or refuse it whole. The optional arguments are shaped as ``labels``.
 
         Arguments:
             probs: Probabilities, never logits, (N, C) or (B, C, *).
@@ -167,7 +172,27 @@ class Reliability(FixedPrecision, Metric):
             table.copy_(_merge([table, torch.stack([values, right, mass - right])]))
 
     def compute(self) -> dict[str, Tensor]:
-        """Scalars in float64, NaN where undefined, with ``iou`` (C,) and the exact ``count``."""
+        """The scores, as float64 fractions that are NaN where undefined.
+
+        Confidence is the probability of the predicted class, and a bin's gap is
+        |mean confidence − accuracy|. The two kinds of ACE cannot be compared with each other.
+
+        Keys:
+            iou: TP / (TP + FP + FN), (C,); NaN for a class that is ignored, or is neither a label
+                nor a prediction.
+            miou: Their mean without the NaNs. SemanticKITTI's evaluator scores those as 0.
+            accuracy: The share of right points.
+            ace: The adaptive calibration error: the mean gap over bins of equal mass.
+            ace_equal_width: The average calibration error: the mean gap over the bins among
+                [0, 0.1], (0.1, 0.2], … that are not empty. Sparse bins dominate it.
+            ece: The gap over those bins, weighted by their mass.
+            nll: The mean −log p of the true class, in nats. A probability of 0 counts as 87.
+            brier: The mean squared distance from the one-hot label, from 0 to 2.
+            auroc: The chance that an error has a higher failure score than a right point.
+            aupr: Average precision with errors as the positives, without interpolation.
+            aurc: The error rate among the lowest failure scores, integrated over coverage.
+            count: The number of labelled points, unweighted.
+        """
         hits, total = self.confusion.diagonal(), self.confusion.sum()
         iou = hits / (self.confusion.sum(0) + self.confusion.sum(1) - hits)
         if 0 <= self.ignore_index < self.num_classes:
