@@ -35,13 +35,13 @@ def run(script, *arguments, **environment):
 def test_uses_as_many_threads_as_torch(make_mixture, threads, monkeypatch, count, openmp):
     if not openmp:
         monkeypatch.setattr(launcher, "_parallel", None)
-    meeting, seen, allocate = threading.Barrier(count, timeout=30), [], cpu._allocate
+    meeting, seen, allocate = threading.Barrier(count, timeout=30), [], cpu.density.allocate
 
     def spy(*arguments):
         seen.append(meeting.wait())
         return allocate(*arguments)
 
-    monkeypatch.setattr(cpu, "_allocate", spy)
+    monkeypatch.setattr(cpu.density, "allocate", spy)
     threads(count)
     class_log_density(torch.randn(20_000, 8), make_mixture())
     assert len(seen) == count
@@ -125,7 +125,7 @@ assert not {"numba", "triton"} & set(sys.modules)
 class_log_density(torch.randn(1, 64, requires_grad=True), mixture).sum().backward()
 assert not {"torch._dynamo", "triton"} & set(sys.modules)
 from gmm_nig.kernels import cpu
-assert cpu._compile(cpu.passes.forward).stats.cache_hits
+assert cpu.launch.compiled[cpu.passes.forward].stats.cache_hits
 features = torch.randn(120_000, 64, requires_grad=True)
 before = megabytes("VmRSS")
 class_log_density(features, mixture).sum().backward()
@@ -144,7 +144,7 @@ features = torch.randn(100, 64)
 want = class_log_density(features.double(), mixture).float()
 torch.testing.assert_close(class_log_density(features, mixture), want, rtol=2e-6, atol=0)
 from gmm_nig.kernels import cpu
-print(*cpu._compile(cpu.passes.forward).inspect_asm().values())
+print(*cpu.launch.compiled[cpu.passes.forward].inspect_asm().values())
 """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     assembly = run(SETUP + script, NUMBA_CACHE_DIR=str(tmp_path), **target)

@@ -231,11 +231,6 @@ def measure(
                 continue
             tile = tiles.logits
             _read_logits(logits, start, plan.valid, tile, probs, record[1:], real, values)
-            if plan.borrows:
-                for c in range(classes):
-                    h = load(tile, c) - load(record, 1) - load(record, 2)
-                    store(probs, c, maximum(h, plan.constants.log_floor))
-                softmax(probs, plan.present, probs, summary)
             if size:
                 _choose(tile, plan.present, record[HEADER : HEADER + size])
                 transfer(tiles.z_rows[:, :dims].T[None], t * LANES, z, False)
@@ -250,10 +245,20 @@ def measure(
             if some(live > 0.0):
                 u = (top * (-1 / dims) - weights.typical) / weights.spread
                 level = 0.0 - maximum(0.0 - maximum(u, -1.0), -1.0)
-                store(summary, 0, where(u < weights.far, live, 0.0))
-                store(summary, 1, where(live > 0.0, level, 0.0))
+                near, covered = (
+                    where(u < weights.far, live, 0.0),
+                    splat(0.0 if plan.borrows else 1),
+                )
+                for c in range(classes if plan.borrows else 0):
+                    if plan.present[c]:
+                        covered += load(tiles.probs[t], c)
+                    else:
+                        store(tiles.probs[t], c, 0.0)
+                store(summary, 0, near * covered)
+                store(summary, 1, where(live > 0.0, level * covered, 0.0))
                 store(summary, 2, live)
-                count, sums, near = min(LANES, points - start), tiles.sums, summary[0]
-                _add_up(tiles.z[t], near, scans, start, count, sums[:, :dims])
-                _add_up(tiles.probs[t, :classes], near, scans, start, count, sums[:, dims:])
+                store(summary, 3, near)
+                count, sums = min(LANES, points - start), tiles.sums
+                _add_up(tiles.z[t], summary[0], scans, start, count, sums[:, :dims])
+                _add_up(tiles.probs[t, :classes], summary[3], scans, start, count, sums[:, dims:])
                 _add_up(summary[:3], summary[2], scans, start, count, sums[:, dims + classes :])

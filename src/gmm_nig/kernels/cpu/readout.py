@@ -86,7 +86,7 @@ def predict(
     def first_tiles() -> _MeasureTiles:
         padded, scores = _whole_blocks(dims), len(model.mean) // (classes if size else 1)
         *tiles, z, p, z_rows = allocate(
-            *(max(x.shape[1], padded), scores, classes, classes, 3),
+            *(max(x.shape[1], padded), scores, classes, classes, 4),
             *(span * dims, span * width, span * padded),
         )
         spans = z.reshape(span, -1, LANES), p.reshape(span, -1, LANES), z_rows.reshape(-1, padded)
