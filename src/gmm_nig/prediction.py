@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .support.checks import as_ids
+from .support.checks import as_ids, is_eager
 
 __all__ = ["ClassesLast", "Prediction", "entropy"]
 
@@ -74,7 +74,7 @@ class Prediction(NamedTuple):
     def to(self, *args: Any, **kwargs: Any) -> "Prediction":
         """As `Tensor.to`, for every field. Labels stay integers."""
         moved = self._make(field if field is None else field.to(*args, **kwargs) for field in self)
-        return moved._replace(labels=self.labels.to(moved.probs.device))
+        return self._marks(moved._replace(labels=self.labels.to(moved.probs.device)))
 
     def cpu(self) -> "Prediction":
         return self.to("cpu")
@@ -113,7 +113,7 @@ class Prediction(NamedTuple):
             for field, value in zip(out, blank, strict=False):
                 if field is not None:
                     field[index < 0] = torch.as_tensor(value).to(field)
-        return out
+        return self._marks(out)
 
     def resize(self, size: tuple[int, int]) -> "Prediction":
         """Go to an image's (height, width), bilinearly."""
@@ -136,7 +136,7 @@ class Prediction(NamedTuple):
         )
         out = _each(stretch, self._replace(labels=None, probs=probs))  # type: ignore[arg-type]
         labels = kept.long().where(kept >= 0, out.probs.argmax(1))
-        return self._make(out)._replace(
+        out = self._make(out)._replace(
             labels=labels,
             probs=out.probs.movedim(1, self.class_axis),
             confidence=out.probs.gather(1, labels.unsqueeze(1)).squeeze(1),
@@ -144,11 +144,19 @@ class Prediction(NamedTuple):
             # An infinite novelty times an interpolation weight of zero is NaN.
             novelty=out.novelty.nan_to_num(math.inf, math.inf),
         )
+        return self._marks(out)
 
     def flat(self) -> "Prediction":
         """As a list of points, (N,) and (N, C)."""
         probs = self.probs.movedim(self.class_axis, -1).flatten(0, -2)
-        return _each(Tensor.flatten, self._replace(probs=None))._replace(probs=probs)  # type: ignore[arg-type]
+        rest = _each(Tensor.flatten, self._replace(probs=None))  # type: ignore[arg-type]
+        return self._marks(rest._replace(probs=probs))
+
+    def _marks(self, out: "Prediction") -> "Prediction":
+        """Hand on the `GMMNIGHead.mark` that says whose prediction this is."""
+        if is_eager() and hasattr(self.confidence, "mark"):
+            vars(out.confidence)["mark"] = self.confidence.mark
+        return out
 
 
 class ClassesLast(Prediction):

@@ -12,12 +12,12 @@ from ..support.layout import Layout
 from .crossfit import Scored
 from .weights import minimise
 
-__all__ = ["fit_range", "fit_reference", "fit_strengths", "quantile"]
+__all__ = ["LEAST_DEVIATION", "fit_range", "fit_reference", "fit_strengths", "quantile"]
 
 _ORDINARY = 0.9  # the quantile of held-out points and scans up to which nothing fades
 _GATE_MARGIN = 0.5  # with enough places, the evidence holds this many times further again
 _FAR_MARGIN = 2.5  # nats a feature, by which one place may understate the surprise of the next
-_LEAST_DEVIATION = 0.5, 0.05, 0.1  # of the signs: scans of a few places differ less than places do
+LEAST_DEVIATION = 0.5, 0.05, 0.1  # of the signs: scans of a few places differ less than places do
 _VALUES = 1 << 18  # points × classes, of the clean scans and of the disturbed ones
 
 
@@ -51,7 +51,7 @@ def fit_reference(trust: Trust, clean: Scored, reach: float, sized: bool) -> Sig
     signs = clean.signs(trust, (others @ mean / total).where(total > 0, trust.center))
     values, weights = signs.stacked(), clean.layout.total(torch.ones_like(clean.terms.surprise))
     usual, high = torch.stack([quantile(v, weights, 0.5, _ORDINARY) for v in values.T], 1)
-    least = values.new_tensor(_LEAST_DEVIATION) * (3 - 2 * reach)
+    least = values.new_tensor(LEAST_DEVIATION) * (3 - 2 * reach)
     trust.deviation.copy_(((high - usual) / 1.28).maximum(least))
     trust.usual.copy_(usual)
     if not sized:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..attach.handle import Handle
 from ..fitting.reservoir import Reservoir
-from ..fitting.trust import _LEAST_DEVIATION
+from ..fitting.trust import LEAST_DEVIATION
 from ..readout.trust import NEVER
 from .released import joint_score
 from .source import Groups, Step, head_of, observe, reader_of
@@ -79,7 +79,7 @@ class NoveltyMeter(Tool):
         self._keep(
             quantiles=novelty[(2 * torch.arange(size) + 1) * len(novelty) // (2 * size)],
             usual=usual.float(),
-            deviation=deviation.float().maximum(values.new_tensor(_LEAST_DEVIATION)),
+            deviation=deviation.float().maximum(values.new_tensor(LEAST_DEVIATION)),
         )
         return self
 
