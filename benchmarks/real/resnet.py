@@ -97,7 +97,7 @@ def train(
     day_only: bool = False,
     attach: Callable[[ResNet], Loss] | None = None,
 ) -> ResNet:
-    """Train on CamVid, and return the model in eval mode.
+    """Train on CamVid in bfloat16, and return the model in eval mode.
 
     Arguments:
         seed: Alone fixes the initial weights and the batches.
@@ -128,7 +128,9 @@ def train(
     for _ in range(steps):
         images, labels = map(torch.stack, zip(*(crop() for _ in range(_BATCH)), strict=True))
         optimiser.zero_grad()
-        criterion(model(images), labels).backward()
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(images)
+        criterion(output, labels).backward()
         optimiser.step()
         schedule.step()
     return model.eval()
