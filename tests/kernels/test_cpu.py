@@ -35,6 +35,7 @@ def run(script, *arguments, **environment):
 def test_uses_as_many_threads_as_torch(make_mixture, threads, monkeypatch, count, openmp):
     if not openmp:
         monkeypatch.setattr(launcher, "_parallel", None)
+    class_log_density(torch.randn(1, 8), make_mixture())  # Compiling allocates too.
     meeting, seen, allocate = threading.Barrier(count, timeout=30), [], cpu.density.allocate
 
     def spy(*arguments):

@@ -171,6 +171,6 @@ def test_wrong_shapes_are_refused(make_mixture):
 
 def test_more_tiles_than_workers(device, make_mixture, check, monkeypatch):
     if device == "cpu" and "triton" in sys.modules:  # The interpreter is too slow for 1,024.
-        monkeypatch.setattr("gmm_nig.kernels.gpu._MAX_PROGRAMS", 2)
+        monkeypatch.setattr("gmm_nig.kernels.gpu.launch._MAX_PROGRAMS", 2)
     points = 300 if device == "cpu" else 200_000
     check(torch.randn(points, 8, device=device), make_mixture(device=device), tolerance=1e-3)

@@ -4,8 +4,10 @@ import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from gmm_nig.kernels import Components, Mixture, class_log_density, ops, predict
+from gmm_nig.kernels import Components, Mixture, class_log_density, ops
+from gmm_nig.support.layout import Layout
 
 NAMES = ("center", "matrix", *Components._fields)
 
@@ -83,39 +85,48 @@ def test_export_has_standard_operators_and_no_n_m_d_tensor(make_mixture, strict)
     assert_close(program.module()(features), module(features))
 
 
-class Inference(torch.nn.Module):
-    def __init__(self, mixture, readout):
-        super().__init__()
-        self.mixture, self.readout = mixture, readout
+def test_prediction_compiles_whole(make_head):
+    head = make_head(shortlist=3)
 
-    def forward(self, features, host):
-        prediction = predict(features, self.mixture, self.readout, host)
-        return class_log_density(features, self.mixture), *prediction
+    def run(features, logits):
+        layout = Layout.of(features, coords=features[:, :3], mask=features[:, 0] > -1)
+        return tuple(head.readout(head.mixture, features, logits, layout))
 
-
-def test_prediction_compiles_whole(make_mixture, make_readout):
-    module = Inference(make_mixture(classes=5), make_readout(5))
-    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
-    for points in 50, 7:
-        inputs = torch.randn(2, 8, points), torch.randn(2, 5, points)
-        assert_close(compiled(*inputs), module(*inputs), rtol=0, atol=0)
-    parameters = [*module.mixture[:2], *module.mixture.components]
-    torch.library.opcheck(ops.predict, (inputs[0], parameters, list(module.readout), inputs[1]))
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for points in 50, 7:
+            inputs = torch.randn(2, 8, points), torch.randn(2, 6, points)
+            assert_close(compiled(*inputs), run(*inputs), rtol=0, atol=0)
 
 
-def test_onnx_keeps_far_points_light_tails_and_bad_rows(make_mixture, make_readout, formula):
+def test_prediction_is_a_handful_of_operators(make_head):
+    head, calls = make_head(), []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls.extend([] if function.is_view else [(function, args)])
+            return function(*args, **(kwargs or {}))
+
+    inputs = torch.randn(2, 8, 5, 4), torch.randn(2, 6, 5, 4)
+    head.predict(*inputs)
+    with Spy():
+        head.predict(*inputs)
+    assert len(calls) <= 5
+    torch.library.opcheck(ops.predict, dict(calls)[ops.predict])
+
+
+def test_onnx_keeps_far_points_light_tails_and_bad_rows(make_mixture, formula):
     mixture = make_mixture(classes=4, components=1, df=[1e4, 3.0, 8.0, 1e10])
-    module = Inference(mixture, make_readout(4)).eval()
-    shapes = [{0: torch.export.Dim.DYNAMIC}] * 2
-    example = torch.randn(5, 8), torch.randn(5, 4)
-    program = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False)
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.onnx.export(
+        Density(mixture).eval(), (torch.randn(5, 8),), dynamic_shapes=shapes, verbose=False
+    )
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     far = torch.randn(31, 8) * torch.logspace(0, 30, 31)[:, None]
     far[1, 0], far[2, 3] = torch.nan, torch.inf
     for features in torch.randn(1, 8), torch.randn(1000, 8), far:
-        host, finite = torch.randn(len(features), 4), features.isfinite().all(1)
-        inputs = {"features": features.numpy(), "host": host.numpy()}
-        density, *prediction = map(torch.tensor, session.run(None, inputs))
+        finite = features.isfinite().all(1)
+        density = torch.tensor(session.run(None, {"features": features.numpy()})[0])
         want = formula(features, mixture).float()
         assert_close(density[finite], want[finite], rtol=1e-5, atol=1e-5)
-        assert_close(prediction, module(features, host)[1:], rtol=1e-5, atol=1e-5)
+        assert not density[~finite].isfinite().any()

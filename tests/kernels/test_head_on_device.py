@@ -44,9 +44,9 @@ def test_a_training_step_needs_no_value_on_the_host(width):
 @cuda
 def test_triton_is_the_default():
     pytest.importorskip("triton")
-    from gmm_nig.kernels import gpu, ops
+    from gmm_nig.kernels import backends, gpu
 
-    assert ops._backend(torch.empty(1, device="cuda")) is gpu
+    assert backends.of(torch.empty(1, device="cuda")) is gpu
 
 
 @cuda

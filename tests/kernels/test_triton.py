@@ -1,5 +1,6 @@
 """The GPU kernels without a GPU: run in Triton's interpreter, and compiled for two cards."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gmm_nig.kernels import class_log_density, ops, predict
+from gmm_nig.kernels import backends, class_log_density, reference
+from gmm_nig.readout.terms import surroundings_at
+from gmm_nig.support.layout import Layout
 
 triton = pytest.importorskip("triton")
 
@@ -25,33 +28,81 @@ def test_in_the_interpreter():
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize(
-    ("capability", "shape", "dtype"),
-    [(80, (2, 40, 5, 7), torch.bfloat16), (90, (70, 64), torch.float32)],
-)
-def test_compiles_for_a_card(make_mixture, make_readout, monkeypatch, capability, shape, dtype):
+@pytest.fixture
+def card(monkeypatch):
+    """card(capability) makes every launch compile for that card, and returns the results."""
     from gmm_nig.kernels import gpu
 
-    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    card = SimpleNamespace(
-        get_current_device=lambda: capability,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: target,
-    )
-    built = []
+    def pretend(capability):
+        target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+        )
+        built = []
 
-    def compile_only(kernel, grid):
-        return lambda *args, **kwargs: built.append(kernel.warmup(*args, grid=grid, **kwargs))
+        def compile_only(kernel, grid):
+            return lambda *args, **kwargs: built.append(kernel.warmup(*args, grid=grid, **kwargs))
 
-    monkeypatch.setattr(triton.runtime.driver, "_active", card)
-    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-    monkeypatch.setattr(ops, "_fused", lambda _: gpu)
-    features = torch.randn(shape, dtype=dtype, requires_grad=True)
-    mixture = make_mixture(shape[1], shape[1], 20, 3)
-    density = class_log_density(features, mixture)
-    density.sum().backward()
-    predict(features, mixture, make_readout(20), density if capability == 80 else None)
-    assert [kernel.name for kernel in built] == ["forward", "backward", "predict"]
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+        monkeypatch.setattr(backends, "_fused", lambda _: gpu)
+        return built
+
+    return pretend
+
+
+def assert_built(built, capability, names):
+    assert [kernel.name for kernel in built] == names.split()
     for kernel in built:
         assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
         assert kernel.metadata.shared <= 48 * 1024
+
+
+def test_images_compile_for_sm_80(make_head, card):
+    head, features = make_head(20, 6), torch.randn(2, 20, 5, 7, dtype=torch.bfloat16)
+    logits, layout, built = features[:, :6], Layout.of(features), card(80)
+    head.predict(features, logits, layout)
+    real = torch.ones(70, dtype=torch.bool)
+    surroundings_at(logits, head.readout.valid, real, layout, torch.arange(3))
+    class_log_density(features.requires_grad_(), head.mixture.density()).sum().backward()
+    windows = "sum_windows sum_windows"
+    assert_built(
+        built, 80, f"measure judge {windows} finish softmax_rows {windows} forward backward"
+    )
+
+
+def test_points_with_a_shortlist_compile_for_sm_90(make_head, card):
+    head, features = make_head(20, 40, shortlist=4), torch.randn(70, 20)
+    layout = Layout.of(features, torch.arange(70) % 2, features[:, :3], features[:, 0] > 0)
+    built = card(90)
+    backends.of(features).probe(features.device)
+    head.predict(features, torch.randn(70, 40), layout)
+    assert_built(built, 90, "_touch measure judge sum_voxels finish")
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """The choice of a backend, made afresh, on a machine that seems to have a card."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    return functools.cache(backends._fused.__wrapped__)
+
+
+def test_a_failed_first_launch_leaves_the_card_to_torch_with_one_warning(choose, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("gmm_nig.kernels.gpu.probe", refuse)
+    with pytest.warns(UserWarning, match="plain torch.*Failed to find C compiler") as caught:
+        assert choose(torch.device("cuda:0")) is choose(torch.device("cuda:0")) is reference
+    assert len(caught) == 1
+
+
+def test_the_environment_turns_kernels_off(choose, monkeypatch):
+    from gmm_nig.kernels import gpu
+
+    monkeypatch.setattr(gpu, "probe", lambda _: None)
+    assert choose(torch.device("cuda:0")) is gpu
+    monkeypatch.setenv("GMM_NIG_KERNELS", "0")
+    assert choose(torch.device("cuda:1")) is choose(torch.device("cpu")) is reference

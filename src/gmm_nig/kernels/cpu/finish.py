@@ -5,6 +5,7 @@ from typing import Any
 
 from numba import intp, uintp
 
+from ..scan import verdict_with
 from .lanes import LANES, claim, load, load_at, maximum, some, splat, store, store_at, where
 from .measure import HEADER, one_scan
 from .neighbourhoods import scan_of
@@ -29,11 +30,12 @@ __all__ = ["STATE", "finish", "judge"]
 _SHARE, _EXCESS, _LABEL, _CONFIDENCE, _ENTROPY, _NOVELTY, _TRUST, _DRIFT, _LIVE = range(9)
 STATE = _LIVE + 1
 _SMALLEST = 2.0**-126
+_verdict = inline(verdict_with())
 
 
 def judge(counter: Any, _: Any, weights: Any, constants: Any, sums: Any, out: Any) -> None:
-    """Each scan's share of the fitted evidence, its part of 1/β − 1, and its drift: (G, 3)."""
-    (classes, dims), usual, deviation = weights.means.shape, weights.usual, weights.deviation
+    """Each scan's verdict, (G, 3)."""
+    classes, dims = weights.means.shape
     while True:
         scan = claim(counter, 1)
         if scan >= len(sums):
@@ -45,18 +47,11 @@ def judge(counter: Any, _: Any, weights: Any, constants: Any, sums: Any, out: An
                 total[d] -= total[dims + c] * weights.means[c, d]
         for d in range(dims):
             square += (total[d] / max(near, 1.0) - weights.center[d]) ** 2 / dims
-        shift = max(square - constants.noise**2 / max(near, 1e-6), 0.0) + constants.least_shift
-        level, chance = total[-2] / max(size, 1.0), 1 / max(size, 1.0)
-        gate = 1 + constants.gate_slope * math.log(weights.validated / shift + 1e-30)
-        above = level - weights.limits[2] - constants.noise * math.sqrt(chance)
-        out[scan, 0] = min(max(gate, 0.0), 1.0)
-        out[scan, 1] = weights.strengths[1] * max(shift / weights.limits[1] - 1, 0.0)
-        out[scan, 1] += weights.strengths[2] * max(above, 0.0)
-        out[scan, 2] = max(
-            (math.log(shift) - usual[0]) / deviation[0],
-            (level - usual[1]) / math.sqrt(deviation[1] ** 2 + chance),
-            (-math.log(size + 1) - usual[2]) / deviation[2],
-        )
+        out[scan, 0], out[scan, 1], out[scan, 2] = _verdict(
+            square, near, total[-2], size,
+            weights.validated, weights.limits, weights.strengths, weights.usual, weights.deviation,
+            constants.least_shift, constants.noise, constants.gate_slope,
+        )  # fmt: skip
 
 
 @inline

@@ -61,7 +61,7 @@ def run(body: Callable[..., None], points: int, scratch: Callable[[], Any], *giv
 def _compile(body: Callable[..., None], example: tuple[Any, ...]) -> Any:
     # Numba's cache watches only the kernel's own file, so its name carries the other files' hash.
     here = Path(__file__).parent
-    files = [*sorted(here.glob("*.py")), here.parent / "parameters.py"]
+    files = [*sorted(here.glob("*.py")), here.parent / "parameters.py", here.parent / "scan.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     body.__qualname__ = f"{body.__name__}_{digest[:12]}"
     signature = tuple(

@@ -1,6 +1,6 @@
 # mypy: allow-untyped-defs
 # Triton gives annotations a meaning of its own, so only compile-time constants carry one.
-"""The GPU kernels. A program takes every n-th tile of points, so its scratch does not grow with N.
+"""The density's kernels. A program takes every n-th tile, so its scratch does not grow with N.
 
 A strided (B, rows, S) tensor arrives as a pointer and its three strides. F is 0 with no whitening.
 """
@@ -8,68 +8,70 @@ A strided (B, rows, S) tensor arrives as a pointer and its three strides. F is 0
 import triton
 import triton.language as tl
 
-from .tiles import POINTS, ROWS, logsumexp, multiply, pull_back, read, rows, score, whiten, write
+from .tiles import (
+    POINTS,
+    ROWS,
+    class_rows,
+    logsumexp,
+    multiply,
+    points_of,
+    pull_back,
+    read,
+    rows,
+    score,
+    tiles_of,
+    whiten,
+    write,
+)
 
 __all__ = ["backward", "forward"]
 
 
-@triton.jit
-def _tiles(scratch, room, D: tl.constexpr):
-    """This program's tiles for z and for the scores."""
-    z = scratch + tl.program_id(0).to(tl.int64) * room
-    return z, z + (D + ROWS - 1) // ROWS * ROWS * POINTS
-
-
-@triton.jit
-def _points(tile, lanes, count, size):
-    """Each point's image and place in it, as 64-bit numbers, and whether it exists."""
-    n = lanes + tl.cast(tile, tl.int64) * POINTS
-    return n // size, n % size, n < count
-
-
 @triton.jit(do_not_specialize=["count", "size"])
 def forward(
-    x, x_b, x_f, x_s,
-    out, out_b, out_c, out_s,
-    center, matrix, mean, inverse_scale, exponent, offset,
+    x, x_b, x_r, x_s,
+    out, out_b, out_r, out_s,
+    origin, matrix, mean, inverse_scale, exponent, offset,
     scratch, room, count, size,
     F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """Class log-densities: (B, F, S) → (B, C, S)."""
-    z, scores = _tiles(scratch, room, D)
+    z, scores = tiles_of(scratch, room, D)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
-        b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
-        nan = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, nan, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        b, s, live = points_of(tile, count, size)
+        nan = whiten(x + b * x_b + s * x_s, x_r, live, origin, matrix, z, F, D)
+        score(z, mean, inverse_scale, exponent, offset, scores, None, C * K, D, K, False)
         for first in range(0, C, ROWS):
             c = first + tl.arange(0, ROWS)
-            top, total = logsumexp(scores, c, tl.arange(0, POINTS), C, K)
-            write(out + b * out_b + s * out_s, out_c, c, C, live, top + tl.log(total))
+            top, total = logsumexp(class_rows(scores, c, C, K), K)
+            write(
+                out + b * out_b + s * out_s, out_r, c, C, live, top + tl.log(total) + nan[None, :]
+            )
 
 
 @triton.jit(do_not_specialize=["count", "size"])
 def backward(
-    x, x_b, x_f, x_s,
-    upstream, up_b, up_c, up_s,
-    out, out_b, out_f, out_s,
-    center, matrix, mean, inverse_scale, exponent, offset,
+    x, x_b, x_r, x_s,
+    up, up_b, up_r, up_s,
+    out, out_b, out_r, out_s,
+    origin, matrix, mean, inverse_scale, exponent, offset,
     scratch, room, count, size,
     F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """The features' gradient, (B, F, S), from that of the class log-densities, (B, C, S)."""
-    z, scores = _tiles(scratch, room, D)
+    z, scores = tiles_of(scratch, room, D)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
-        b, s, live = _points(tile, tl.arange(0, POINTS), count, size)
-        nan = whiten(x + b * x_b + s * x_s, x_f, live, center, matrix, z, F, D)
-        score(z, nan, mean, inverse_scale, exponent, offset, scores, C * K, D)
+        b, s, live = points_of(tile, count, size)
+        nan = whiten(x + b * x_b + s * x_s, x_r, live, origin, matrix, z, F, D)
+        score(z, mean, inverse_scale, exponent, offset, scores, None, C * K, D, K, False)
         for first in range(0, C, ROWS):  # Each score gives way to its own upstream gradient.
             c = first + tl.arange(0, ROWS)
-            top, total = logsumexp(scores, c, tl.arange(0, POINTS), C, K)
-            weight = read(upstream + b * up_b + s * up_s, up_c, c, C, live)
+            top, total = logsumexp(class_rows(scores, c, C, K), K)
+            weight = read(up + b * up_b + s * up_s, up_r, c, C, live)
             tl.debug_barrier()
             for k in range(K):
                 own, real = rows(scores, c * K + k), (c < C)[:, None]
-                share = tl.exp(tl.load(own, real, 0.0) - top) / total
+                share = tl.exp(tl.load(own, real, 0.0) - top) / total + nan[None, :]
                 tl.store(own, tl.where(weight == 0.0, 0.0, share * weight), real)
         tl.debug_barrier()
         columns = out + b * out_b + s * out_s
@@ -78,7 +80,7 @@ def backward(
             gradient = pull_back(z, scores, mean, inverse_scale, exponent, d, C * K, D)
             tl.debug_barrier()
             if F == 0:
-                write(columns, out_f, d, D, live, gradient)
+                write(columns, out_r, d, D, live, gradient)
             else:
                 tl.store(rows(z, d), gradient)
         tl.debug_barrier()
@@ -88,5 +90,5 @@ def backward(
             for start in range(0, D, ROWS):
                 d = start + tl.arange(0, ROWS)
                 block = multiply(matrix, f, d, F, D, 1, F, tl.load(rows(z, d)), block)
-            write(columns, out_f, f, F, live, block)
+            write(columns, out_r, f, F, live, block)
         tl.debug_barrier()

@@ -13,12 +13,15 @@ __all__ = [
     "INFINITY",
     "POINTS",
     "ROWS",
+    "class_rows",
     "logsumexp",
     "multiply",
+    "points_of",
     "pull_back",
     "read",
     "rows",
     "score",
+    "tiles_of",
     "whiten",
     "write",
 ]
@@ -29,6 +32,20 @@ ROWS = tl.constexpr(32)
 _GROUP = tl.constexpr(16)
 _HUGE = tl.constexpr(2.0**60)  # Its square still fits float32.
 INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def tiles_of(scratch, room, D: tl.constexpr):
+    """This program's tiles for z and for the scores."""
+    z = scratch + tl.program_id(0).to(tl.int64) * room
+    return z, z + (D + ROWS - 1) // ROWS * ROWS * POINTS
+
+
+@triton.jit
+def points_of(tile, count, size):
+    """Each point's image and place in it, as 64-bit numbers, and whether it exists."""
+    n = tl.arange(0, POINTS) + tl.cast(tile, tl.int64) * POINTS
+    return n // size, n % size, n < count
 
 
 @triton.jit
@@ -97,8 +114,8 @@ def _log1p(q):
 
 @triton.jit
 def _standardise(z, mean, inverse_scale, m, d, D: tl.constexpr):
-    """t = (z − μ)·w in dimension d, for components m: (ROWS, POINTS)."""
-    at = m[:, None] * D + d
+    """t = (z − μ)·w in dimension d, for components m, (ROWS, 1) or (ROWS, POINTS)."""
+    at = m * D + d
     x = _repeated(z, d)
     return (x - tl.load(mean + at)) * tl.load(inverse_scale + at)
 
@@ -114,12 +131,19 @@ def _group_sum(z, mean, inverse_scale, m, first, COUNT: tl.constexpr, D: tl.cons
 
 
 @triton.jit
-def score(z, nan, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr, D: tl.constexpr):
-    """scores[m] = offset − exponent·Σ_d log(1 + t²) + nan."""
+def score(
+    z, mean, inverse_scale, exponent, offset, scores, chosen,
+    M: tl.constexpr, D: tl.constexpr, K: tl.constexpr, SPARSE: tl.constexpr,
+):  # fmt: skip
+    """scores[m] = offset − exponent·Σ_d log(1 + t²); if SPARSE, of each point's chosen classes."""
     WHOLE: tl.constexpr = D // _GROUP * _GROUP
     for first in range(0, M, ROWS):
         index = first + tl.arange(0, ROWS)
-        m = tl.minimum(index, M - 1)
+        row = tl.minimum(index, M - 1)
+        if SPARSE:
+            m = tl.load(rows(chosen, row // K)).to(tl.int32) * K + (row % K)[:, None]
+        else:
+            m = row[:, None]
         total = tl.zeros((ROWS, POINTS), tl.float32)
         for start in range(0, WHOLE, _GROUP):
             total += _group_sum(z, mean, inverse_scale, m, start, _GROUP, D)
@@ -131,15 +155,19 @@ def score(z, nan, mean, inverse_scale, exponent, offset, scores, M: tl.constexpr
                 t = tl.abs(_standardise(z, mean, inverse_scale, m, d, D))
                 far += tl.where(t > _HUGE, 2.0, 1.0) * tl.log(tl.where(t > _HUGE, t, 1.0 + t * t))
             total = tl.where(total < INFINITY, total, far)
-        total = tl.load(offset + m)[:, None] - tl.load(exponent + m)[:, None] * total
-        tl.store(rows(scores, index), total + nan[None, :])
+        tl.store(rows(scores, index), tl.load(offset + m) - tl.load(exponent + m) * total)
     tl.debug_barrier()
 
 
 @triton.jit
-def logsumexp(scores, c, lanes, C: tl.constexpr, K: tl.constexpr):
-    """For classes c and some points, the largest of K scores and Σ exp(score − largest)."""
-    first = scores + tl.minimum(c, C - 1)[:, None] * K * POINTS + lanes[None, :]
+def class_rows(scores, c, C: tl.constexpr, K: tl.constexpr):
+    """Pointers to the first of the K scores of classes c."""
+    return rows(scores, tl.minimum(c, C - 1) * K)
+
+
+@triton.jit
+def logsumexp(first, K: tl.constexpr):
+    """The largest of the K scores from `first` down, and Σ exp(score − largest)."""
     top = tl.load(first)
     for k in range(1, K):
         top = tl.maximum(top, tl.load(first + k * POINTS))

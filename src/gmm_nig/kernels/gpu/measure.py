@@ -1,0 +1,245 @@
+# mypy: allow-untyped-defs
+# Triton gives annotations a meaning of its own, so only compile-time constants carry one.
+"""The readout's first pass: each point's densities and softmax, and each scan's sums.
+
+It leaves records, (HEADER + C, N), whose rows are 1 for a real point, the surprise, the largest
+logit, log Σ exp(logit − largest), and then R·z.
+"""
+
+import triton
+import triton.language as tl
+
+from .neighbourhoods import scan_of
+from .tiles import (
+    INFINITY,
+    POINTS,
+    ROWS,
+    class_rows,
+    logsumexp,
+    multiply,
+    points_of,
+    read,
+    rows,
+    score,
+    tiles_of,
+    whiten,
+    write,
+)
+
+__all__ = ["HEADER", "classes_of", "measure", "softmax_rows"]
+
+HEADER = tl.constexpr(4)
+
+
+@triton.jit
+def classes_of(valid, known, c, C: tl.constexpr, MODELLED: tl.constexpr):
+    """Which of classes c get a probability, and which of those have statistics."""
+    allowed = tl.load(valid + c, c < C, 0) != 0
+    present = allowed & (tl.load(known + c, c < C, 0) > 0)
+    if not MODELLED:
+        allowed = present
+    return allowed, present
+
+
+@triton.jit
+def _normalise(logits, stride, live, valid, known, C: tl.constexpr, MODELLED: tl.constexpr):
+    """The points whose logits are usable, their largest, and log Σ exp(logit − largest)."""
+    top, bad = tl.full((POINTS,), -INFINITY, tl.float32), tl.zeros((POINTS,), tl.int32)
+    for first in range(0, C, ROWS):
+        c = first + tl.arange(0, ROWS)
+        block, allowed = (
+            read(logits, stride, c, C, live),
+            classes_of(valid, known, c, C, MODELLED)[0],
+        )
+        bad += tl.sum(tl.where(block < INFINITY, 0, 1), 0)
+        top = tl.maximum(top, tl.max(tl.where(allowed[:, None], block, -INFINITY), 0))
+    live = live & (bad == 0) & (top > -INFINITY)
+    top, total = tl.where(live, top, 0.0), tl.zeros((POINTS,), tl.float32)
+    for first in range(0, C, ROWS):
+        c = first + tl.arange(0, ROWS)
+        block, allowed = (
+            read(logits, stride, c, C, live),
+            classes_of(valid, known, c, C, MODELLED)[0],
+        )
+        total += tl.sum(tl.where(allowed[:, None], tl.exp(block - top[None, :]), 0.0), 0)
+    return live, top, tl.log(total)
+
+
+@triton.jit
+def _softmax(logits, stride, live, top, log_total, c, included, C: tl.constexpr):
+    """For classes c; 0 for those that are not included, and for points that are not live."""
+    h = read(logits, stride, c, C, live) - top[None, :] - log_total[None, :]
+    return tl.where(included[:, None] & live[None, :], tl.exp(h), 0.0)
+
+
+@triton.jit
+def _write_values(row, inside, logits, stride, live, top, log_total, valid, C: tl.constexpr):
+    """What neighbourhoods sum: the probabilities, the energy and 1."""
+    for first in range(0, C, ROWS):
+        c = first + tl.arange(0, ROWS)
+        allowed = tl.load(valid + c, c < C, 0) != 0
+        write(row, 1, c, C, inside, _softmax(logits, stride, live, top, log_total, c, allowed, C))
+    tl.store(row + C, tl.where(live, -top - log_total, 0.0), inside)
+    tl.store(row + C + 1, live.to(tl.float32), inside)
+
+
+@triton.jit
+def _unmasked(mask, n, inside):
+    if mask is not None:
+        inside = inside & (tl.load(mask + n, inside, 0) != 0)
+    return inside
+
+
+@triton.jit(do_not_specialize=["count", "size"])
+def softmax_rows(
+    logits, logits_b, logits_r, logits_s, values, valid, mask, count, size, C: tl.constexpr
+):
+    """What neighbourhoods sum, for a caller that needs nothing else."""
+    for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
+        b, s, inside = points_of(tile, count, size)
+        n, own = b * size + s, logits + b * logits_b + s * logits_s
+        live = _unmasked(mask, n, inside)
+        live, top, log_total = _normalise(own, logits_r, live, valid, valid, C, True)
+        _write_values(values + n * (C + 2), inside, own, logits_r, live, top, log_total, valid, C)
+
+
+@triton.jit
+def _choose(logits, stride, live, valid, known, chosen, C: tl.constexpr, SHORT: tl.constexpr):
+    """The classes with the largest logits, a row each. If too few are left, the last repeats."""
+    limit, label = tl.full((POINTS,), INFINITY, tl.float32), tl.zeros((POINTS,), tl.int32)
+    for place in range(SHORT):
+        best, choice = tl.full((POINTS,), -INFINITY, tl.float32), label
+        for first in range(0, C, ROWS):
+            c = first + tl.arange(0, ROWS)
+            block = tl.maximum(read(logits, stride, c, C, live), -3e38)
+            tied = (block == limit[None, :]) & (c[:, None] > label[None, :])
+            left = classes_of(valid, known, c, C, True)[1][:, None] & (
+                tied | (block < limit[None, :])
+            )
+            top, row = tl.max(tl.where(left, block, -INFINITY), 0, return_indices=True)
+            choice, best = tl.where(top > best, first + row, choice), tl.maximum(top, best)
+        limit, label = best, choice
+        tl.store(chosen + place * POINTS + tl.arange(0, POINTS), label.to(tl.float32))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _shortlisted(scores, chosen, place, K: tl.constexpr, SPARSE: tl.constexpr):
+    """Each point's class at this place of its shortlist, and that class's density."""
+    lanes = tl.arange(0, POINTS)
+    label = tl.load(chosen + place * POINTS + lanes).to(tl.int32)
+    top, total = logsumexp(scores + (place if SPARSE else label) * K * POINTS + lanes, K)
+    return label, top + tl.log(total)
+
+
+@triton.jit
+def _write_shortlisted(
+    out, stride, inside, scores, chosen,
+    C: tl.constexpr, K: tl.constexpr, SHORT: tl.constexpr, SPARSE: tl.constexpr,
+):  # fmt: skip
+    """The other classes get the least of these densities. Returns the largest."""
+    top, least = (
+        tl.full((POINTS,), -INFINITY, tl.float32),
+        tl.full((POINTS,), INFINITY, tl.float32),
+    )
+    for place in range(SHORT):
+        density = _shortlisted(scores, chosen, place, K, SPARSE)[1]
+        top, least = tl.maximum(top, density), tl.minimum(least, density)
+    for first in range(0, C, ROWS):
+        write(out, stride, first + tl.arange(0, ROWS), C, inside, least[None, :])
+    tl.debug_barrier()
+    for place in range(SHORT):
+        label, density = _shortlisted(scores, chosen, place, K, SPARSE)
+        tl.store(out + label.to(tl.int64) * stride, density, inside)
+    return top
+
+
+@triton.jit
+def _write_densities(out, stride, inside, scores, valid, known, C: tl.constexpr, K: tl.constexpr):
+    """Returns the largest."""
+    largest = tl.full((POINTS,), -INFINITY, tl.float32)
+    for first in range(0, C, ROWS):
+        c = first + tl.arange(0, ROWS)
+        top, total = logsumexp(class_rows(scores, c, C, K), K)
+        density, present = top + tl.log(total), classes_of(valid, known, c, C, True)[1]
+        write(out, stride, c, C, inside, density)
+        largest = tl.maximum(largest, tl.max(tl.where(present[:, None], density, -INFINITY), 0))
+    tl.debug_barrier()
+    return largest
+
+
+@triton.jit
+def _add_up(sums, scan, live, index, limit, block, WIDTH: tl.constexpr):
+    """sums[scan, index] += block, which is 0 where a point is not live. In float64."""
+    low, wanted = tl.min(scan), index < limit
+    if low == tl.max(scan):
+        total = tl.sum(block, 1).to(tl.float64)
+        tl.atomic_add(sums + low * WIDTH + index, total, wanted, sem="relaxed")
+    else:
+        each, counts = (
+            sums + scan[None, :] * WIDTH + index[:, None],
+            wanted[:, None] & live[None, :],
+        )
+        tl.atomic_add(each, block.to(tl.float64), counts, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count", "size", "run", "num_scans"])
+def measure(
+    x, x_b, x_r, x_s,
+    logits, logits_b, logits_r, logits_s,
+    probs, probs_b, probs_r, probs_s,
+    records, values, sums, scans, mask,
+    origin, matrix, mean, inverse_scale, exponent, offset,
+    valid, known, correction, typical, spread, far,
+    scratch, room, count, size, run, num_scans,
+    F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
+    MODELLED: tl.constexpr, SHORT: tl.constexpr, SPARSE: tl.constexpr,
+):  # fmt: skip
+    """Each scan's sums, (G, D + C + 3): z and p over its near points; their number, ℓ·n and n."""
+    M: tl.constexpr = SHORT * K if SPARSE else C * K
+    WIDTH: tl.constexpr = D + C + 3
+    z, scores = tiles_of(scratch, room, D)
+    chosen, down = scores + (M + ROWS - 1) // ROWS * ROWS * POINTS, count.to(tl.int64)
+    for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
+        b, s, inside = points_of(tile, count, size)
+        n, own = b * size + s, logits + b * logits_b + s * logits_s
+        live, out = _unmasked(mask, n, inside), probs + b * probs_b + s * probs_s
+        live = live & (whiten(x + b * x_b + s * x_s, x_r, live, origin, matrix, z, F, D) == 0.0)
+        if SHORT > 0:
+            _choose(own, logits_r, live, valid, known, chosen, C, SHORT)
+        score(z, mean, inverse_scale, exponent, offset, scores, chosen, M, D, K, SPARSE)
+        if SHORT > 0:
+            best = _write_shortlisted(out, probs_r, inside, scores, chosen, C, K, SHORT, SPARSE)
+        else:
+            best = _write_densities(out, probs_r, inside, scores, valid, known, C, K)
+        live, top, log_total = _normalise(own, logits_r, live, valid, known, C, MODELLED)
+        surprise = tl.where(live, -best / D, 0.0)
+        tl.store(records + n, live.to(tl.float32), inside)
+        tl.store(records + down + n, surprise, inside)
+        tl.store(records + 2 * down + n, top, inside)
+        tl.store(records + 3 * down + n, log_total, inside)
+        if values is not None:
+            row = values + n * (C + 2)
+            _write_values(row, inside, own, logits_r, live, top, log_total, valid, C)
+
+        u = (surprise - tl.load(typical)) / tl.load(spread)
+        near, covered = live & (u < tl.load(far)), tl.zeros((POINTS,), tl.float32)
+        scan = scan_of(scans, tl.minimum(n, count - 1), n >= 0, run, num_scans)
+        for first in range(0, C, ROWS):
+            c, block = first + tl.arange(0, ROWS), tl.zeros((ROWS, POINTS), tl.float32)
+            for start in range(0, D, ROWS):
+                d = start + tl.arange(0, ROWS)
+                block = multiply(correction, c, d, C, D, D, 1, tl.load(rows(z, d)), block)
+            write(records + HEADER * down + n, down, c, C, inside, block)
+            present = classes_of(valid, known, c, C, MODELLED)[1]
+            p = _softmax(own, logits_r, live, top, log_total, c, present, C)
+            covered += tl.sum(p, 0)
+            _add_up(sums + D, scan, live, c, C, tl.where(near[None, :], p, 0.0), WIDTH)
+        weight = tl.where(near, covered, 0.0)[None, :]
+        for first in range(0, D, ROWS):
+            d = first + tl.arange(0, ROWS)
+            _add_up(sums, scan, live, d, D, tl.load(rows(z, d)) * weight, WIDTH)
+        i, level = tl.arange(0, 4), tl.minimum(tl.maximum(u, -1.0), 1.0) * covered
+        counts = tl.where(i[:, None] == 1, level[None, :], live.to(tl.float32)[None, :])
+        _add_up(sums + D + C, scan, live, i, 3, tl.where(i[:, None] == 0, weight, counts), WIDTH)
+        tl.debug_barrier()
