@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..parameters import Mixture
 from . import passes
-from .launch import allocate, floats, run
+from .launch import allocate, floats, fresh, run
 from .tiles import GROUP, MODERATE
 
 __all__ = ["backward", "forward", "prepare"]
@@ -42,13 +42,13 @@ class _Tiles(NamedTuple):
 
 def forward(features: Tensor, mixture: Mixture, out: Tensor) -> None:
     """Fill out, (B, C, S), with the class log-densities of features, (B, F, S)."""
-    _run(passes.forward, mixture, floats(features), out.numpy())
+    _run(passes.forward, mixture, floats(features), fresh(out))
 
 
 def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) -> None:
     """Fill out, (B, F, S), with the features' gradient under upstream, (B, C, S)."""
     target = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    _run(passes.backward, mixture, floats(features), floats(upstream), target.numpy())
+    _run(passes.backward, mixture, floats(features), floats(upstream), fresh(target))
     out.copy_(target)
 
 

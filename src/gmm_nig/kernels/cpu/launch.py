@@ -1,7 +1,9 @@
 """Compiles a kernel, and runs it on torch's threads, each with scratch of its own."""
 
+import ctypes
 import hashlib
 import itertools
+import mmap
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +18,10 @@ from ..threads import on_each_thread
 from .lanes import LANES
 from .tiles import OPTIONS
 
-__all__ = ["allocate", "compiled", "floats", "run"]
+__all__ = ["allocate", "compiled", "floats", "fresh", "run"]
 
 _FEW_POINTS = 1024  # not worth waking a thread for
+_HUGE_PAGE = 1 << 21
 
 compiled: dict[Callable[..., None], Any] = {}
 
@@ -26,6 +29,18 @@ compiled: dict[Callable[..., None], Any] = {}
 def floats(tensor: Tensor) -> np.ndarray:
     """As a float32 array, with no copy if it is float32."""
     return (tensor if tensor.dtype == torch.float32 else tensor.float()).numpy(force=True)
+
+
+def fresh(tensor: Tensor) -> np.ndarray:
+    """A new, dense tensor as an array, on huge pages where Linux gives them, as NumPy's own are.
+
+    Faulting small pages in takes several times as long as filling them.
+    """
+    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+    return tensor.numpy()
 
 
 def allocate(*rows: int) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from numpy import float32, int64, uint64
 
 from ..parameters import CELL_BITS, Points
 from .lanes import BLOCK, LANES, add_block, claim, load_at, splat, store_at
-from .launch import floats, run
+from .launch import floats, fresh, run
 from .tiles import inline, step
 
 __all__ = ["empty_rows", "scan_of", "sum_around"]
@@ -21,7 +21,7 @@ _GOLDEN = 0x9E3779B97F4A7C15  # Fibonacci hashing
 
 def empty_rows(count: int, width: int) -> np.ndarray:
     """(count, width), with room behind it for a vector that starts at its last value."""
-    memory = torch.empty(count * width + LANES, dtype=torch.float32, device="cpu").numpy()
+    memory = fresh(torch.empty(count * width + LANES, dtype=torch.float32, device="cpu"))
     memory[-LANES:] = 0
     return memory[:-LANES].reshape(count, width)
 

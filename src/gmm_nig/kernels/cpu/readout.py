@@ -10,7 +10,7 @@ from ..parameters import Constants, Mixture, Points, Weights
 from .density import prepare
 from .finish import STATE, finish, judge
 from .lanes import BLOCK, LANES
-from .launch import allocate, floats, run
+from .launch import allocate, floats, fresh, run
 from .measure import HEADER, measure, softmax_rows
 from .neighbourhoods import empty_rows, sum_around
 
@@ -75,7 +75,7 @@ def predict(
     plan, model = _plan(weights, constants, shortlist, logits is not None), prepare(mixture)
     (classes, dims), count, size = weights.means.shape, out[1].numel(), plan.shortlist
     real, scans, width = _real(points, count), _scans(points), _whole_blocks(classes + 2)
-    x, probs = floats(features), out[0].numpy()
+    x, probs = floats(features), fresh(out[0])
     given = np.empty((0, 0, 0), np.float32) if logits is None else floats(logits)
     values = empty_rows(count if plan.surrounded and points.scales else 0, width)
     rows = HEADER + 2 * size + plan.corrected * min(classes, dims)
