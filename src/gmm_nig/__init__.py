@@ -16,7 +16,9 @@ from .prediction import Prediction, entropy
 from .saving import load
 from .support.checks import NotFittedError
 from .tools.abstention import Abstention
+from .tools.choosing import choose_scans
 from .tools.decomposition import decompose
+from .tools.label_issues import label_issues
 from .tools.label_sets import LabelSets
 from .tools.learning import adapt, add_class
 from .tools.novelty import NoveltyMeter
@@ -40,12 +42,14 @@ __all__ = [
     "Summary",
     "adapt",
     "add_class",
+    "choose_scans",
     "decompose",
     "discriminative_loss",
     "entropy",
     "fit_temperature",
     "focal_loss",
     "generative_loss",
+    "label_issues",
     "load",
     "lovasz_softmax",
     "metrics",

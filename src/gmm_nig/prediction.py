@@ -9,11 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .support.checks import as_ids, is_eager
+from .support.layout import Layout
+from .support.precision import at_least_float32
 
 __all__ = ["ClassesLast", "Prediction", "entropy"]
 
 _NEVER = -120.0  # a logit whose probability is 0 in float32, yet safe in float16 and to resize
 _LEAD = 2**-6  # survives rounding to bfloat16
+_OBJECT, _GROWTH = 32, 0.1  # an object of n points has the evidence of (n / 32)^0.1 of them
+_VETO = 1e-3  # of a class's mean probability in an object: the least that a point can give it
 
 
 def entropy(probs: Tensor, dim: int = 1) -> Tensor:
@@ -61,7 +65,7 @@ class Prediction(NamedTuple):
         return 1
 
     def logits(self) -> Tensor:
-        """log p, kept finite. Where the fade lifted a class above the label, the label draws level.
+        """log p, kept finite. If the fade lifted a class above the label, the label draws level.
 
         So a pipeline that takes their argmax gets the labels, and no pedestrian becomes road.
         """
@@ -94,8 +98,8 @@ class Prediction(NamedTuple):
             index = index.flatten().nonzero()[:, 0]
         if index.ndim != 1 or index.dtype == torch.bool:
             raise ValueError(
-                f"Expected one flat index per point or a mask of shape {tuple(self.labels.shape)}, "
-                f"received {index.dtype} of shape {tuple(index.shape)}. For a range image pass "
+                f"Expected one flat index per point or a mask of shape {tuple(self.labels.shape)}"
+                f", received {index.dtype} of shape {tuple(index.shape)}. For a range image pass "
                 "row * width + column."
             )
         index = as_ids(index, "index")
@@ -131,20 +135,73 @@ class Prediction(NamedTuple):
 
         probs = self.probs.movedim(self.class_axis, 1)
         # Labels that are not the most probable class (faded, or the model's own) stay so.
-        kept = stretch(
-            self.labels.where(self.confidence < probs.amax(1), -1).float(), "nearest-exact"
-        )
-        out = _each(stretch, self._replace(labels=None, probs=probs))  # type: ignore[arg-type]
-        labels = kept.long().where(kept >= 0, out.probs.argmax(1))
-        out = self._make(out)._replace(
-            labels=labels,
-            probs=out.probs.movedim(1, self.class_axis),
-            confidence=out.probs.gather(1, labels.unsqueeze(1)).squeeze(1),
-            entropy=entropy(out.probs),
-            # An infinite novelty times an interpolation weight of zero is NaN.
-            novelty=out.novelty.nan_to_num(math.inf, math.inf),
-        )
+        kept = self.labels.where(self.confidence < probs.amax(1), -1)
+        kept = stretch(kept.float(), "nearest-exact").long()
+        probs = stretch(probs)
+        labels = kept.where(kept >= 0, probs.max(1).indices)  # on this axis argmax is far slower
+        confidence = probs.gather(1, labels.unsqueeze(1)).squeeze(1)
+        novelty, *rest = (field if field is None else stretch(field) for field in self[4:])
+        # An infinite novelty times an interpolation weight of zero is NaN.
+        fields = confidence, entropy(probs), novelty.nan_to_num(math.inf, math.inf), *rest
+        out = type(self)(labels, probs.movedim(1, self.class_axis), *fields)
         return self._marks(out)
+
+    def objects(self, ids: Tensor) -> "Prediction":
+        """One row for each instance or cluster: those of `ids[ids >= 0].unique()`, in that order.
+
+        An object's label is that of most of its n valid points, and its novelty, trust and drift
+        are their means. Its points' evidence is pooled, though they largely repeat each other:
+
+            p ∝ exp(k·mean log p),        k = 1 + trust·((n / 32)^0.1 − 1)
+
+        Args:
+            ids: Each point's object, shaped as ``labels``; negative for none. Number the objects
+                of a batch throughout.
+
+        Example:
+            >>> probs = torch.tensor([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.5, 0.5]])
+            >>> confidence, labels = probs.max(1)
+            >>> out = Prediction(labels, probs, confidence, entropy(probs), torch.zeros(4))
+            >>> out.objects(torch.tensor([7, 7, 2, -1])).labels  # of objects 2 and 7
+            tensor([1, 0])
+        """
+        ids = as_ids(torch.as_tensor(ids, device=self.labels.device), "ids")
+        if ids.shape != self.labels.shape:
+            raise ValueError(
+                f"Expected ids of shape {tuple(self.labels.shape)}, one for each point, received "
+                f"{tuple(ids.shape)}. Call resize(size) or take(index) on the prediction first."
+            )
+        index, points = (ids.flatten() >= 0).nonzero()[:, 0], self.flat()
+        names, row = ids.flatten()[index].unique(return_inverse=True)
+        if (size := math.prod(ids.shape[1:])) > 1:
+            scans = index // size
+            if (spans := torch.zeros_like(names).scatter_(0, row, scans)[row] != scans).any():
+                raise ValueError(
+                    f"Expected each object in one scan of the batch, received id "
+                    f"{int(names[row[spans][0]])} in several. Number them throughout the batch, "
+                    "or for tracks call flat().objects(ids.flatten())."
+                )
+        # Invalid points count only in an object that has no others, which is then invalid too.
+        valid = points.novelty[index] < math.inf
+        counted = valid | (row[valid].bincount(minlength=len(names)) == 0)[row]
+        index, row, classes = index[counted], row[counted], points.probs.shape[1]
+        count = row.bincount(minlength=len(names))
+
+        def mean(values: Tensor) -> Tensor:
+            sums = Layout(row.shape, len(names), row).total(values)
+            return sums / count.view(-1, *[1] * (values.ndim - 1))
+
+        dtype, probs = self.probs.dtype, at_least_float32(points.probs[index])
+        rest: list[Any] = [f if f is None else mean(f[index].to(probs)) for f in points[4:]]
+        share, trust = mean(probs), 1 if self.trust is None else rest[1]
+        power = 1 + trust * ((count / _OBJECT) ** _GROWTH - 1)
+        probs = (power[:, None] * mean(probs.lerp_(share[row], _VETO).log_())).softmax(1)
+        votes = (row * classes + points.labels[index]).bincount(minlength=share.numel())
+        labels = (votes.view_as(share) + probs / 2).argmax(1)
+        confidence = probs.gather(1, labels[:, None])[:, 0]
+        out = Prediction(labels, probs, confidence, entropy(probs), *rest).to(dtype)
+        vars(out.confidence)["mark"] = None  # no guarantee for points holds for objects
+        return out
 
     def flat(self) -> "Prediction":
         """As a list of points, (N,) and (N, C)."""

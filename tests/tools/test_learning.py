@@ -113,17 +113,19 @@ def test_a_handful_of_points_is_enough(points):
 
 @pytest.mark.parametrize("name", ["bare", "wrap", "no logits"])
 def test_an_added_class_keeps_its_odds_behind_a_closed_gate_and_in_a_calibration_without_it(name):
-    examples, x = everything(strangers(20, 0.5)), torch.cat([strangers(500, 0.3), blobs(20_000)[0]])
-    found = torch.zeros(2, 3)
+    examples, x = everything(strangers(20, 0.5)), strangers(500, 0.3)
+    x, found = torch.cat([x, blobs(20_000)[0]]), torch.zeros(2, 3, len(x))
     for row, odds in zip(found, (0.01, 1), strict=True):
         label = add_class(source := BUILDS[name](), examples, odds=odds)
-        row[0] = source.predict(x).probs[:500, label].mean()
+        row[0] = source.predict(x).probs[:500, label]
         source.calibrate(SCANS[:8])
-        row[1] = source.predict(x).probs[:500, label].mean()
+        row[1] = source.predict(x).probs[:500, label]
         getattr(source, "head", source).readout.trust.validated.zero_()
-        row[2] = source.predict(x).probs[:500, label].mean()
-    assert (found[1] > found[0] + 0.3).all()
-    assert (found[:, 1:] - found[:, :1]).abs().max() < 0.12
+        row[2] = source.predict(x).probs[:500, label]
+    # A calibration also tempers the logits, which hold the odds.
+    lift = (found[1].logit(1e-7) - found[0].logit(1e-7)).median(1).values / math.log(100)
+    assert lift.tolist() == [pytest.approx(1, abs=allowed) for allowed in (0.05, 0.25, 0.05)]
+    assert (found[:, 1] - found[:, 0]).mean(1).abs().max() < 0.12
 
 
 def test_higher_odds_find_more():

@@ -117,6 +117,9 @@ def test_a_prediction_by_another_head_or_calibration_is_refused():
         for change in (
             lambda out: out,
             lambda out: out.to(torch.float64),
+            lambda out: out.to("cpu", copy=True).cpu(),
+            lambda out: out.flat(),
+            lambda out: out.take(out.labels == 0),
             lambda out: out.resize((8, 16)),
             lambda out: out.take(torch.arange(50)),
         ):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils import data
 
 from ..attach.handle import Handle, Step
 from ..fitting.reader import Groups, Pass, Reader
@@ -13,9 +14,11 @@ from ..support.checks import check_features, describe
 from ..support.layout import Layout
 from ..support.trees import map_tensors
 
-__all__ = ["Groups", "Source", "Step", "head_of", "observe", "reader_of"]
+__all__ = ["Groups", "Source", "Step", "head_of", "in_order", "observe", "reader_of"]
 
 Source = GMMNIGHead | Handle
+
+_SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
 def head_of(source: Source) -> GMMNIGHead:
@@ -60,6 +63,17 @@ def reader_of(
         return _beside(head, observed), labels, named
 
     return replace(reader, run=run, groups=groups)
+
+
+def in_order(source: Source, loader: Iterable[Any], step: Step | None) -> Reader:
+    """`reader_of`, for results that name scans by their positions."""
+    sampler = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+    if isinstance(sampler, _SHUFFLING) or getattr(sampler, "shuffle", None) is True:
+        raise ValueError(
+            "Expected a loader in a fixed order, since scans are named by their positions, "
+            "received one that shuffles. Pass shuffle=False."
+        )
+    return reader_of(source, loader, step, None)
 
 
 def _arguments(
