@@ -10,7 +10,7 @@ EXAMPLES := ptv3 smp_unet deeplabv3
 
 test: $(VENV)/ready
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -k torchvision_env \
-		$(ROOT)/tests/test_finding.py $(ROOT)/tests/test_real_hosts.py
+		$(ROOT)/tests/attach/test_finding.py $(ROOT)/tests/test_examples.py
 
 $(EXAMPLES): $(VENV)/ready
 	$(VENV)/bin/python $@.py $(SCANS)

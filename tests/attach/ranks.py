@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from toys import C, D, K, blobs, convnet, images, mlp, state, train
 
@@ -60,6 +62,26 @@ def norms(rank):
     return uq.last().probs
 
 
+def sharded(rank, width):
+    """The predictions after training under DDP and under FSDP, and FSDP's refusal to calibrate."""
+    mesh, states = init_device_mesh("cpu", (2,)), []
+    for kind in "ddp", "fsdp":
+        torch.manual_seed(4)
+        net = model = mlp(width)
+        uq = gmm_nig.replace_classifier(model)
+        if kind == "ddp":
+            net = DistributedDataParallel(model)
+        else:
+            fsdp.fully_shard(model[0], mesh=mesh), fsdp.fully_shard(model, mesh=mesh)
+        batches = [blobs(seed=2 * step + rank) for step in range(3)]
+        train(net, batches, lambda _, labels, uq=uq: uq.loss(labels))
+        states.append(uq.predict(batches[0][0]).probs)
+    try:
+        uq.calibrate(batches)
+    except RuntimeError as error:
+        return states, str(error)
+
+
 def main(rank):
     results = {"training": []}
     torch.manual_seed(rank)
@@ -88,6 +110,9 @@ def main(rank):
         mine = places()[split:] if rank else places()[:split]
         results[name] = fitted(DistributedDataParallel(trained()), mine)
     results["norms"] = norms(rank)
+
+    if hasattr(fsdp, "fully_shard"):
+        results["sharded"] = [sharded(rank, width) for width in (16, 80)]
 
     built = DistributedDataParallel(mlp())
     if rank == 0:

@@ -79,3 +79,11 @@ def test_places_and_rehearsal_are_pooled(ranks, script, name):
 
 def test_replacing_inside_ddp_is_refused(ranks):
     assert "before wrapping" in ranks[0]["refusal"]
+
+
+def test_fsdp_trains_as_ddp_does_and_refuses_to_calibrate(ranks):
+    if "sharded" not in ranks[0]:
+        pytest.skip("fully_shard came with torch 2.6")
+    for (whole, sharded), refusal in ranks[0]["sharded"] + ranks[1]["sharded"]:
+        torch.testing.assert_close(sharded, whole, atol=1e-4, rtol=1e-4)
+        assert "full state dict" in refusal

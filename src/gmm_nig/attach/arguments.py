@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import can_read, plain
+from ..support.internals import is_exporting
 from ..support.layout import Layout
 from ..support.points import is_grid
 
@@ -85,18 +86,18 @@ class Keys:
         if isinstance(coord, Tensor):
             fits = coord.shape == (size, 3)
             coords = coord if coords is None and fits and coord.is_floating_point() else coords
-        if self.scans in (None, "offset") and _is_index(ends) and len(ends):
+        if self.scans in (None, "offset") and _is_index(ends) and ends.shape[0] > 0:
             # Positions that fit show that the offsets do, with no wait for the device.
             if can_read(ends) or not (fits or torch.compiler.is_compiling()):
                 fits = bool(ends[-1] == size)
             if fits:
                 layout = Layout.of(features, None, coords, mask)
-                if len(ends) == 1:
+                if not is_exporting() and len(ends) == 1:
                     return layout
                 points = torch.arange(size, device=device)
-                ids = torch.bucketize(points, plain(ends).to(device), right=True)
-                return layout._replace(num_scans=len(ends), scans=ids)
-        if scans is None and _is_index(batch) and len(batch) == size:
+                ids = (points >= plain(ends).to(device)[:, None]).sum(0)
+                return layout._replace(num_scans=ends.shape[0], scans=ids)
+        if scans is None and _is_index(batch) and batch.shape[0] == size:
             scans = batch
         if scans is None and _is_index(ends) and len(ends) > 1:
             warnings.warn(

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,15 +15,15 @@ from ..fitting import Pass, Reader, Summary
 from ..fitting.reader import Change, Groups
 from ..fitting.rehearsal import Disturb
 from ..head import GMMNIGHead
-from ..prediction import ClassesLast, Prediction
+from ..prediction import Prediction
 from ..state.formats import format_of
 from ..support.checks import describe
 from ..support.collectives import Ranks
 from ..support.trees import map_tensors
-from .export import WithUncertainty
+from .export import WithUncertainty, export_onnx
 from .modes import evaluating
 from .tap import Tap
-from .weights import WeightWatch
+from .weights import WeightWatch, require_whole
 
 if TYPE_CHECKING:
     from ..report import Report
@@ -132,11 +133,11 @@ class Handle:
 
     def predict(self, *args: Any, **kwargs: Any) -> Prediction:
         """Call the model, in eval mode and without gradients, and return its uncertainty."""
-        return self._predict(self.observe(*args, **kwargs))
+        return self.tap.predict(self.observe(*args, **kwargs))
 
     def last(self) -> Prediction:
         """The prediction for this thread's latest forward pass of the model."""
-        return self._predict(self.observe())
+        return self.tap.predict(self.observe())
 
     def loss(
         self, labels: Tensor, *, weight: Tensor | None = None, groups: Tensor | None = None
@@ -170,6 +171,38 @@ class Handle:
         """The model and its uncertainty as one module in eval mode, for export."""
         self.check()
         return WithUncertainty(self.model, self.tap).eval()
+
+    def export_onnx(
+        self,
+        path: str | os.PathLike[str],
+        example: Any,
+        outputs: Sequence[str] | None = None,
+        *,
+        threshold: float | None = None,
+        dynamic: Sequence[int] | None = None,
+    ) -> dict[str, tuple[int | str, ...]]:
+        """Write the model and its head as one ONNX file, once it agrees with `predict`.
+
+        It is compared in onnxruntime, on the example and at other sizes along each dynamic axis.
+
+        Args:
+            example: The model's argument, or a tuple of them. Each tensor becomes an input, named
+                after its parameter or key. All else is fixed in the graph.
+            outputs: Fields of a `Prediction`, and "accept". By default all that there are.
+            threshold: The lowest confidence that "accept" holds. By default it is that of the
+                `Abstention` that was fitted for this handle.
+            dynamic: The axes whose size may change. By default each that the model can double.
+
+        Returns:
+            Each input's shape, with a name for each dynamic axis.
+        """
+        if (
+            threshold is None
+            and "Abstention" in self.tools
+            and "accept" in (outputs or ["accept"])
+        ):
+            threshold = self.tools["Abstention"].threshold
+        return export_onnx(self, Path(path), example, outputs, threshold, dynamic)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything fitted. After `replace_classifier` the model's state has it too."""
@@ -241,18 +274,13 @@ class Handle:
                 labels = (step or self._step)(self.model, batch)
             return self._beside(self.tap.latest()[1]), labels, None
 
+        require_whole(self.model)
         head = self.head
         device = next(self.model.parameters(), head.options).device
         parts = head.logits, head.num_classes, head.ignore_index, Ranks.of(head.sync, device)
         return Reader(
             loader, run, *parts, groups, has_model=True, max_batches=max_batches, title=title
         )
-
-    def _predict(self, observed: Pass) -> Prediction:
-        out, record = self.head.predict(*observed), self.tap.thread.record
-        if record is not None and record.classes_last:
-            return ClassesLast._make(out._replace(probs=out.probs.movedim(1, -1)))
-        return out
 
     def _fitted(self, ranks: Ranks) -> Summary:
         self.tap.watch = self._watch(None)

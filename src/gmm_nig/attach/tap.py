@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..fitting import Pass
 from ..head import GMMNIGHead
+from ..prediction import ClassesLast, Prediction
 from ..support.checks import check_features, describe, is_eager, plain
 from ..support.internals import in_backward, is_learning, is_replica, version
 from ..support.layout import match_labels
@@ -122,6 +123,13 @@ class Tap:
         if not self.in_model:
             features, logits = features.detach(), logits if logits is None else logits.detach()
         return record, Pass(features, logits, self.keys.layout(features, record.call)), scores
+
+    def predict(self, observed: Pass) -> Prediction:
+        """For this thread's latest pass, with the classes on the axis where the model has them."""
+        out, record = self.head.predict(*observed), self.thread.record
+        if record is not None and record.classes_last:
+            return ClassesLast._make(out._replace(probs=out.probs.movedim(1, -1)))
+        return out
 
     def update(self, labels: Tensor, groups: Tensor | None = None) -> None:
         """Add the latest pass to the statistics, once, if it was a training pass."""

@@ -9,7 +9,7 @@ from ..support.checks import plain
 from ..support.collectives import Ranks
 from ..support.internals import own_tensors, submodules, version
 
-__all__ = ["WeightWatch"]
+__all__ = ["WeightWatch", "require_whole"]
 
 _CASTS = torch.float32, torch.float16, torch.bfloat16
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"  # other buffers may be caches
@@ -33,9 +33,10 @@ class WeightWatch:
         tensors = own_tensors(submodules(model, without=head), _STATISTICS)
         stamp: list[Any] = [(tensor.data_ptr(), version(tensor)) for tensor in tensors]
         # Torch does not count a write through `.data`. On a CPU a few values are cheap to read.
-        stamp += [_first_values(t) for t in tensors[:1] + tensors[-2:] if t.is_cpu]
+        stamp += [_first_values(t) for t in tensors[:1] + tensors[-2:] if _is_cheap(t)]
         if stamp == self.stamp:
             return
+        require_whole(model)
         weights = [t for t in tensors if t.is_floating_point() and t.numel() and not t.is_meta]
         probe = torch.tensor([_checksums(t) for t in weights], dtype=torch.int64, device="cpu")
         probe = probe.view(-1, len(_CASTS))
@@ -57,8 +58,22 @@ class WeightWatch:
             self.probe = torch.cat([self.probe, first], 1)
 
 
+def require_whole(model: nn.Module) -> None:
+    """Each call of a sharded model is a collective, but ranks read unequal numbers of scans."""
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    if kinds & {"FSDPModule", "FullyShardedDataParallel"}:
+        raise RuntimeError(
+            "Expected a model with all its weights, received one that FSDP has sharded. Load its "
+            "full state dict into a plain model with the same head, and use that one's handle."
+        )
+
+
+def _is_cheap(tensor: Tensor) -> bool:
+    return tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)
+
+
 def _first_values(tensor: Tensor) -> bytes:
-    return plain(tensor).detach().flatten()[:16].double().numpy().tobytes()
+    return tensor.detach().flatten()[:16].double().numpy().tobytes()
 
 
 def _checksums(weight: Tensor) -> list[int]:

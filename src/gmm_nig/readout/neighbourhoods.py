@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import CELL_BITS, Points
+from ..support.internals import is_exporting
 from ..support.layout import Layout
-from ..support.points import flat, unflat
+from ..support.points import flat, group, group_sums, unflat
 
 __all__ = [
     "SCALES",
@@ -46,7 +47,10 @@ def neighbourhood_means(values: Tensor, real: Tensor, layout: Layout) -> list[Te
     mass = real.unsqueeze(1).to(values.dtype)
     both = torch.cat([values * mass, mass], 1)
     if layout.coords is None:
-        sums = [flat(_window(unflat(both, layout.shape), size)) for size in WINDOWS]
+        width = int(both.shape[1])
+        # Onnxruntime is ten times faster with channels in fours.
+        grid = unflat(F.pad(both, (0, -width % 4)) if is_exporting() else both, layout.shape)
+        sums = [flat(_window(grid, size)[:, :width]) for size in WINDOWS]
     else:
         scans = layout.scan_ids(values.device)
         sums = [_voxel(both, layout.coords, scans, *grid) for grid in VOXELS]
@@ -58,8 +62,12 @@ def _window(grid: Tensor, size: int) -> Tensor:
     axes = grid.ndim - 2
     for axis in range(axes):
         kernel = [size if other == axis else 1 for other in range(axes)]
-        padding = [side // 2 for side in reversed(kernel) for _ in range(2)]
-        grid = (F.avg_pool2d if axes == 2 else F.avg_pool3d)(F.pad(grid, padding), kernel, 1)
+        padding = [side // 2 for side in kernel]
+        if axes == 2:
+            grid = F.avg_pool2d(grid, kernel, 1, padding)
+        else:  # which refuses a volume that is smaller than its kernel
+            sides = [side for side in reversed(padding) for _ in range(2)]
+            grid = F.avg_pool3d(F.pad(grid, sides), kernel, 1)
     return grid
 
 
@@ -68,5 +76,5 @@ def _voxel(values: Tensor, coords: Tensor, scans: Tensor, size: float, offset: f
     keys = scans
     for axis in cells.unbind(1):
         keys = keys * 2**CELL_BITS + axis % 2**CELL_BITS
-    voxels = keys.unique(return_inverse=True)[1]
-    return torch.zeros_like(values).index_add(0, voxels, values)[voxels]
+    voxels = group(keys)
+    return group_sums(values, voxels, values.shape[0]).index_select(0, voxels)

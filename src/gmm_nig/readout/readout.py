@@ -1,6 +1,7 @@
 """The readout: evidence, as far as it was validated, faded by trust."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from .. import kernels
 from ..bayes.mixture import ClassMixture
 from ..config import HeadConfig
+from ..kernels.reference import traceable_shortlist
 from ..prediction import Prediction, entropy
-from ..support.internals import FixedPrecision
+from ..support.internals import FixedPrecision, is_exporting
 from ..support.layout import Layout
 from ..support.points import finite, flat, rows, unflat
 from ..support.precision import full_precision
@@ -18,10 +20,12 @@ from . import fused
 from .evidence import Evidence, tempering
 from .neighbourhoods import has_neighbourhoods
 from .novelty import NoveltyScore
-from .terms import Terms, surroundings, surroundings_at
+from .terms import Terms, shortlisted, surroundings, surroundings_at
 from .trust import Signs, Trust
 
 __all__ = ["Reading", "Readout"]
+
+_HEAVY_TAILS = 100  # the degrees of freedom up to which `traceable_shortlist` is exact enough
 
 
 class Reading(NamedTuple):
@@ -122,14 +126,20 @@ class Readout(FixedPrecision):
     def terms(
         self, mixture: ClassMixture, features: Tensor, logits: Tensor | None, layout: Layout
     ) -> Terms:
-        density = flat(kernels.class_log_density(features, mixture.density()))
         real = finite(features).flatten()
         real = real if layout.mask is None else real & layout.mask
         z = mixture.whiten(flat(features).where(real[:, None], 0))
         around = None
         if logits is not None:
             around, real = surroundings(flat(logits).to(z), self.valid, real, layout)
-        return Terms.of(z, density, mixture.present & self.valid, real, around, self.shortlist)
+        present, size, classes = mixture.present & self.valid, self.shortlist, mixture.num_classes
+        degrees = self.config.prior_strength + (self.config.saturation or math.inf)
+        if is_exporting() and around is not None and size < classes and degrees < _HEAVY_TAILS:
+            score = partial(traceable_shortlist, z, mixture.density())
+            density, size = shortlisted(score, around[0], present, size), classes
+        else:
+            density = flat(kernels.class_log_density(features, mixture.density()))
+        return Terms.of(z, density, present, real, around, size)
 
     def terms_at(
         self,

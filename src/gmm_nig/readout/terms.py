@@ -1,6 +1,8 @@
 """What is known about each point before any weight is applied."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -57,7 +59,7 @@ class Terms(NamedTuple):
         real = real & (density.where(present, 0).abs() < math.inf).all(1)
         z, density = z.where(real[:, None], 0), density.where(real[:, None], 0)
         if around is not None and shortlist < density.shape[1]:
-            density = shortlisted(density, around[0], present, shortlist)
+            density = shortlisted(partial(density.gather, 1), around[0], present, shortlist)
         top = density.where(present, -math.inf).amax(1, keepdim=True)
         surprise = -top[:, 0] / z.shape[1]
         terms = cls(z, (density - top).where(present, 0), surprise, real)
@@ -105,9 +107,11 @@ def surroundings_at(
     return model[index], context[index], energy[index]
 
 
-def shortlisted(density: Tensor, model: Tensor, present: Tensor, size: int) -> Tensor:
-    """The densities of the model's likeliest classes; the others get the least of those."""
+def shortlisted(
+    score: Callable[[Tensor], Tensor], model: Tensor, present: Tensor, size: int
+) -> Tensor:
+    """The `score` of the model's likeliest classes, (N, size); the others get the least."""
     classes = model.where(present, -math.inf).topk(size).indices
-    kept = density.gather(1, classes)
+    kept = score(classes)
     least = kept.where(present[classes], math.inf).amin(1, keepdim=True)
-    return least.expand_as(density).scatter(1, classes, kept)
+    return least.expand_as(model).scatter(1, classes, kept)

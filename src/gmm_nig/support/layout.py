@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import OVERLAP, as_ids, describe, plain
-from .points import is_grid
+from .internals import is_exporting
+from .points import group, group_sums, is_grid
 
 __all__ = ["Layout", "match_labels", "resample"]
 
@@ -56,6 +57,8 @@ class Layout(NamedTuple):
 
     def with_scans(self, ids: Tensor) -> "Layout":
         """With each point's scan, (N,), by any numbers."""
+        if is_exporting():  # where no value may decide a shape
+            return self._replace(num_scans=ids.shape[0], scans=group(ids))
         names, scans = ids.unique(return_inverse=True)
         return self._replace(num_scans=max(len(names), 1), scans=scans)
 
@@ -80,21 +83,23 @@ class Layout(NamedTuple):
     def total(self, values: Tensor) -> Tensor:
         """Sum over each scan: (N, *) to (G, *)."""
         if self.scans is None:
-            return values.reshape(self.num_scans, self._run(), *values.shape[1:]).sum(1)
+            runs = values.reshape(self.num_scans, self._run(), *values.shape[1:])
+            if values.ndim == 2 and is_exporting():  # six times faster in onnxruntime
+                return (runs.new_ones(1, 1, self._run()) @ runs)[:, 0]
+            return runs.sum(1)
         # A running float32 sum would lose the small differences that drift is made of.
-        exact = values if values.is_mps else values.double()
-        sums = exact.new_zeros(self.num_scans, *values.shape[1:]).index_add(0, self.scans, exact)
-        return sums.to(values.dtype)
+        exact = values if values.is_mps or is_exporting() else values.double()
+        return group_sums(exact, self.scans, self.num_scans).to(values.dtype)
 
     def spread(self, values: Tensor) -> Tensor:
         """Give each point its scan's value: (G, *) to (N, *)."""
         if self.scans is None:
             return values.unsqueeze(1).expand(-1, self._run(), *values.shape[1:]).flatten(0, 1)
-        return values[self.scans]
+        return values.index_select(0, self.scans)
 
     def _run(self) -> int:
         rest = math.prod(self.shape[1:])
-        return rest if rest > 1 else self.shape[0]
+        return self.shape[0] if rest == 1 else rest
 
 
 def match_labels(labels: Tensor, features: Tensor, name: str = "labels") -> Tensor:

@@ -5,16 +5,23 @@ import math
 import torch
 from torch import Tensor
 
+from .internals import is_exporting
+
 __all__ = [
     "by_class",
     "class_counts",
     "finite",
     "flat",
+    "group",
+    "group_sums",
     "is_grid",
     "rows",
     "some_positions",
     "unflat",
 ]
+
+# A prime and a multiplier for each round of `group`.
+_HASHES = [(2**31 - below, 48_271 * below + 1_103_515_245) for below in (1, 19, 61, 69, 85)]
 
 
 def is_grid(features: Tensor) -> bool:
@@ -43,6 +50,36 @@ def rows(features: Tensor, index: Tensor) -> Tensor:
 def finite(features: Tensor) -> Tensor:
     """The points whose features are all finite, (N,) or (B, *)."""
     return features.sum(1, dtype=torch.promote_types(features.dtype, torch.float32)).isfinite()
+
+
+def group(keys: Tensor) -> Tensor:
+    """For each of N integer keys a number below N, which is the same for equal keys alone.
+
+    TensorRT can neither sort nor find unique values, so an exported graph hashes. In each round
+    one key wins each slot and names its equals, and the rest try again. The share that is left is
+    squared each time: with a million keys, any are left in fewer than one call of 10⁹.
+    """
+    if not is_exporting():
+        return keys.unique(return_inverse=True)[1]
+    names = own = torch.arange(keys.shape[0], device=keys.device)
+    slots, waiting = 2 * keys.shape[0] + 4099, torch.ones_like(own)
+    for prime, factor in _HASHES:
+        slot = (keys % prime * factor % prime % slots + 1) * waiting
+        winner = own.new_zeros(slots + 1).scatter(0, slot, own).gather(0, slot)
+        found = waiting * (keys.gather(0, winner) == keys)
+        names, waiting = names + found * (winner - own), waiting - found
+    return names
+
+
+def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Values, (N, *), summed by their groups, (N,): (count, *)."""
+    if not is_exporting():
+        return values.new_zeros(count, *values.shape[1:]).index_add(0, groups, values)
+    # That becomes a ScatterND with a reduction, which TensorRT lacks. Columns stay in the cache.
+    columns = values.unsqueeze(-1).flatten(1).T
+    sums = columns.new_zeros(columns.shape[0], count)
+    sums = sums.scatter_add(1, groups.expand_as(columns), columns)
+    return sums.T.reshape(count, *values.shape[1:])
 
 
 def class_counts(

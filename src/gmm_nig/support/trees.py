@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-__all__ = ["map_tensors", "tensors"]
+__all__ = ["map_tensors", "named_tensors", "tensors"]
 
 _DEPTH = 6  # objects may refer to themselves, or to a whole data set
 
@@ -36,12 +36,17 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = _DE
     return value
 
 
-def tensors(value: Any, depth: int = _DEPTH) -> list[Tensor]:
+def tensors(value: Any) -> list[Tensor]:
     """All that `map_tensors` would change."""
+    return [tensor for _, tensor in named_tensors(value)]
+
+
+def named_tensors(value: Any, depth: int = _DEPTH) -> list[tuple[tuple[Any, ...], Tensor]]:
+    """`tensors`, each with the keys that lead to it."""
     if isinstance(value, Tensor):
-        return [value]
-    parts = _parts(value).values() if depth else ()
-    return [tensor for part in parts for tensor in tensors(part, depth - 1)]
+        return [((), value)]
+    parts = _parts(value).items() if depth else ()
+    return [((key, *path), t) for key, part in parts for path, t in named_tensors(part, depth - 1)]
 
 
 def _parts(value: Any) -> dict[Any, Any]:
