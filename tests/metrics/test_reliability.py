@@ -12,7 +12,7 @@ from sklearn import metrics as sklearn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from gmm_nig.metrics import Reliability, auroc
+from gmm_nig.metrics import Reliability, auroc, reliability
 from gmm_nig.prediction import entropy
 
 
@@ -184,7 +184,7 @@ def test_counts_stay_exact_past_float32_and_through_casts():
     [
         ({"probs": torch.tensor([[2.0, -1, 0, 0]])}, "logits"),
         ({"probs": torch.tensor([[0.1, 0.9, 0.5, 0.2]])}, "logits"),
-        ({"probs": torch.full((1, 4), torch.nan)}, "NaN at 1"),
+        ({"probs": torch.full((1, 4), torch.nan)}, "NaN at labelled"),
         ({"probs": torch.eye(5)[:1]}, "4 classes.*received 5"),
         ({"probs": torch.eye(4)}, r"\(4, 4\) with \(1,\)"),
         ({"labels": torch.tensor([131076])}, "131076"),
@@ -200,6 +200,18 @@ def test_a_refused_batch_loses_nothing(change, message):
     with pytest.raises(ValueError, match=message):
         metric(**{"probs": torch.eye(4)[:1], "labels": torch.tensor([0])} | change)
     assert_same(metric.metric_state, before, atol=0)
+
+
+def test_a_large_batch_goes_in_chunks_and_is_refused_whole(monkeypatch):
+    probs, labels = problem()
+    extras = {"predicted": labels.roll(1), "weight": torch.rand(1000)}
+    expected = fed(probs, labels, **extras).compute()
+    monkeypatch.setattr(reliability, "_CHUNK", 300)
+    metric = fed(probs, labels, **extras)
+    probs[-1] = 1
+    with pytest.raises(ValueError, match="sum to 1"):
+        metric.update(probs, labels)
+    assert_same(metric.compute(), expected)
 
 
 def test_calling_scores_the_batch_and_keeps_the_total():

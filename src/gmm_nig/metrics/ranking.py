@@ -16,10 +16,10 @@ def exact(columns: Tensor) -> Tensor:
     scores = columns[0]
     # NumPy's vectorised sort is faster than torch's on a CPU.
     order = torch.from_numpy(scores.numpy().argsort()) if scores.is_cpu else scores.argsort()
-    order = order[(columns[1] + columns[2] > 0)[order]]
-    scores, bins = scores[order].unique_consecutive(return_inverse=True)
-    masses = [_pool(mass[order], bins, len(scores)) for mass in columns[1:]]
-    return torch.stack([scores, *masses])
+    order = order.masked_select((columns[1] + columns[2] > 0).index_select(0, order))
+    scores, *masses = (row.index_select(0, order) for row in columns)
+    scores, bins = scores.unique_consecutive(return_inverse=True)
+    return torch.stack([scores, *(_pool(mass, bins, len(scores)) for mass in masses)])
 
 
 def compress(table: Tensor, size: int) -> Tensor:

@@ -14,6 +14,7 @@ from . import ranking
 __all__ = ["Diagram", "Reliability", "RiskCoverage", "auroc"]
 
 _RESOLUTION = 2**15
+_CHUNK = 2**17  # values at a time, so that temporaries stay in the cache
 _LOG_ODDS = 17.0  # beyond those of any float32 confidence below 1
 
 
@@ -124,16 +125,20 @@ class Reliability(FixedPrecision, Metric):
                     f"Expected one {name} for each label, {tuple(labels.shape)}, "
                     f"received {tuple(values.shape)}."
                 )
-            return values.detach().flatten().to(index.device)[index].to(self.device)
+            return (
+                values.detach().flatten().to(index.device).index_select(0, index).to(self.device)
+            )
 
-        rows = probs.detach().movedim(1, -1).flatten(0, -2).index_select(0, index)
-        rows = _check_probs(rows.to(self.device), classes)
         truth = kept("label", labels)
-        guess = rows.max(1).indices if predicted is None else kept("predicted class", predicted)
+        guess = None if predicted is None else kept("predicted class", predicted).long()
         score = None if failure_score is None else kept("failure_score", failure_score)
-        score = entropy(rows) if scored and score is None else score
         mass = torch.ones_like(truth) if weight is None else kept("weight", weight)
-        if not labelled(guess, classes, -1).all():
+        if probs.shape[1] != classes:
+            raise ValueError(
+                f"Expected {classes} classes on axis 1 of probs, received {probs.shape[1]}. "
+                "Set num_classes to the model's number of outputs."
+            )
+        if guess is not None and not labelled(guess, classes, -1).all():
             raise ValueError(
                 f"Expected predicted classes from 0 to {classes - 1}, "
                 f"received values from {int(guess.min())} to {int(guess.max())}."
@@ -144,18 +149,40 @@ class Reliability(FixedPrecision, Metric):
             raise ValueError(
                 f"Expected finite weights ≥ 0, received {mass.min():g} to {mass.max():g}."
             )
-        self._add(rows, truth, guess.long(), score, mass.double())
+        if not len(index):
+            return
+        rows, parts = probs.detach().movedim(1, -1).flatten(0, -2), []
+        for part in _slices(len(index), _CHUNK // classes + 1 if probs.is_cpu else len(index)):
+            some = _check_probs(rows.index_select(0, index[part]).to(self.device))
+            chosen = some.max(1).indices if guess is None else guess[part]
+            values = [*some.gather(1, torch.stack([chosen, truth[part]], 1)).T]
+            values += [
+                some.square().sum(1),
+                *([entropy(some)] if scored and score is None else []),
+            ]
+            parts.append((chosen, *values))
+        columns = [mass, truth, *map(torch.cat, zip(*parts, strict=True))]
+        columns += [] if score is None else [score]
+        for part in _slices(len(index), _CHUNK if self.device.type == "cpu" else len(index)):
+            self._add(*(column[part] for column in columns))
 
     def _add(
-        self, rows: Tensor, truth: Tensor, guess: Tensor, score: Tensor | None, mass: Tensor
+        self,
+        mass: Tensor,
+        truth: Tensor,
+        guess: Tensor,
+        confidence: Tensor,
+        own: Tensor,
+        squares: Tensor,
+        score: Tensor | None = None,
     ) -> None:
-        confidence, own = rows.gather(1, torch.stack([guess, truth], 1)).T.double().contiguous()
+        """Each is (N,). The last four are p of the guess and of the truth, Σp², and the score."""
+        # Edges are rounded as the input was, so that a float32 0.3 lies on its edge.
+        cell = torch.bucketize(confidence, torch.arange(1, self.bins).to(confidence) / self.bins)
+        mass, confidence, own = mass.double(), confidence.double(), own.double()
         right = mass * (guess == truth)
         nll = -own.clamp_min(torch.finfo(torch.float32).tiny).log()
-        brier = rows.square().sum(1) - 2 * own + 1
-        # Edges are rounded as the input was, so that a float32 0.3 lies on its edge.
-        edges = (torch.arange(1, self.bins).to(rows) / self.bins).double()
-        cell = torch.bucketize(confidence, edges)
+        brier = squares - 2 * own + 1
         self.count += len(truth)
         self.confusion.view(-1).index_add_(0, truth * self.num_classes + guess, mass)
         self.losses += torch.stack([nll, brier]) @ mass
@@ -265,21 +292,20 @@ def _merge(tables: Tensor | list[Tensor]) -> Tensor:
     return ranking.compress(ranking.exact(torch.cat(list(tables), 1)), _RESOLUTION)
 
 
-def _check_probs(rows: Tensor, classes: int) -> Tensor:
-    if rows.shape[1] != classes:
-        raise ValueError(
-            f"Expected {classes} classes on axis 1 of probs, received {rows.shape[1]}. "
-            "Set num_classes to the model's number of outputs."
-        )
+def _slices(total: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, total, size)]
+
+
+def _check_probs(rows: Tensor) -> Tensor:
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     sums = rows.sum(1)
     if sums.isnan().any():
         raise ValueError(
-            f"Expected probabilities, received NaN at {int(sums.isnan().sum())} labelled points. "
-            "Look for an overflow in the model, or give those points the label ignore_index."
+            "Expected probabilities, received NaN at labelled points. Look for an overflow in the "
+            "model, or give those points the label ignore_index."
         )
     # The margin admits the rounding of bfloat16.
-    if len(rows) and (rows.min() < 0 or (sums - 1).abs().max() > 0.01):
+    if rows.min() < 0 or (sums - 1).abs().max() > 0.01:
         raise ValueError(
             f"Expected probabilities that sum to 1 over axis 1, received values from "
             f"{rows.min():.3g} to {rows.max():.3g} with sums from {sums.min():.3g} to "
