@@ -1,17 +1,19 @@
-"""Reports on the real models, the README's picture, and what a report costs.
+"""`uq.evaluate` on the real models: its estimate of accuracy, its cost, and the README's picture.
 
-    python benchmarks/report.py DATA [pages] [picture] [speed] [commands]
+    python benchmarks/report.py DATA [accuracy] [picture] [cost] [metrics] [commands]
 
-The LiDAR models are fitted on every sequence but 08 and scored on 08; CGNet on every other one
-of its test places and scored on the rest, at every fourth frame. Fits and pages stay in
-runs/report: delete it to refit.
+Every third place is scored, at the size of its labels, and the head is fitted on the others. That
+is sequences 02, 05 and 08 of SemanticKITTI; of CamVid's test set every third frame is used.
+`accuracy` leaves its pages in runs/report.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import real
@@ -26,8 +28,9 @@ from gmm_nig.support.trees import map_tensors
 
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "runs" / "report"
-MODELS = "mininet", "squeezeseg", "cgnet"
-SHIFT, STRENGTH = "beam loss", 0.7
+MODELS = {"mininet": "MiniNet", "squeezeseg": "SqueezeSeg", "cgnet": "CGNet"}
+STRENGTH = 0.7
+DRAWN = "beam loss"
 
 
 def batches(frames):
@@ -35,60 +38,65 @@ def batches(frames):
 
 
 def split(data, name, shift=None):
-    """The batches to fit on, and those to score."""
+    """The frames to fit on, and those to score."""
     if name == "cgnet":
-        frames = real.camvid(data, "test")[::4]
-        places = sorted({frame.place for frame in frames})
-        scored = set(places[1::2])
+        frames = real.camvid(data, "test", shift=shift, strength=STRENGTH)[::3]
     else:
-        frames, scored = real.kitti(data, shift, STRENGTH), {"08"}
-    return [batches(f for f in frames if (f.place in scored) == side) for side in (False, True)]
+        frames = real.kitti(data, shift, STRENGTH)
+    scored = sorted({frame.place for frame in frames})[2::3]
+    return [[f for f in frames if (f.place in scored) == side] for side in (False, True)]
 
 
 @cache
 def fitted(data, name):
-    model, path = getattr(real, name).load(data / name), OUT / f"{name}.pt"
     lidar = {"coords": real.coords, "mask": real.mask, "ignore_index": 0}
-    uq = gmm_nig.wrap(model, **({"ignore_index": real.VOID} if name == "cgnet" else lidar))
-    if not path.exists():
-        uq.fit(split(data, name)[0])
-        torch.save(uq.state_dict(), path)
-    uq.load_state_dict(torch.load(path, weights_only=True))
+    options = {"ignore_index": real.VOID} if name == "cgnet" else lidar
+    uq = gmm_nig.wrap(getattr(real, name).load(data / name), **options)
+    uq.fit(batches(split(data, name)[0]), progress=False)
     return uq
 
 
-def evaluate(data, name, loader):
+def evaluate(data, name, frames):
     names = real.CAMVID_NAMES if name == "cgnet" else real.KITTI_NAMES
-    report = fitted(data, name).evaluate(loader, class_names=names, progress=False)
+    report = fitted(data, name).evaluate(batches(frames), class_names=names, progress=False)
     if name != "cgnet":
         report.colours = [category.colour for category in SEMANTICKITTI.categories]
     return report
 
 
-def pages(data):
-    cases = {name: (name, split(data, name)[1]) for name in MODELS}
-    cases["mininet-wads"] = "mininet", batches(real.wads(data))
-    cases["mininet-unlabelled"] = "mininet", [image for image, _ in cases["mininet"][1]]
-    for title, (name, loader) in cases.items():
-        report = evaluate(data, name, loader)
-        report.save(OUT / f"{title}.html")
-        print(f"## {title}\n\n{report}\n")
+def accuracy(data):
+    """Each method's mean confidence, which uses no labels, less its own accuracy, in points."""
+    print("| Model | Scans | Our accuracy | Softmax | Temperature | `expected_accuracy` |")
+    print("|---|---|---:|---:|---:|---:|")
+    for name, title in MODELS.items():
+        cases = {"clean": split(data, name)[1]}
+        for shift in real.IMAGE_SHIFTS if name == "cgnet" else SHIFTS:
+            cases[f"simulated {shift}"] = split(data, name, shift)[1][::3]
+        if name != "cgnet":
+            cases["WADS"] = real.wads(data)
+        for case, frames in cases.items():
+            report = evaluate(data, name, frames)
+            truth = {method: scores["accuracy"] for method, scores in report.scores.items()}
+            gaps = [f"{100 * (v - truth[k]):+.1f}" for k, v in report.mean_confidence.items()]
+            cells = title, f"{len(frames)}, {case}", f"{100 * truth['GMM-NIG']:.1f}", *gaps
+            print(f"| {' | '.join(cells)} |", flush=True)
+            if case == "clean":
+                report.save(OUT / f"{name}.html")
 
 
 def picture(data):
-    """The first scan of sequence 08. Every shift's figures are printed, and one is drawn."""
+    """The front half of the first scan of sequence 08, which MiniNet never trained on."""
     shown = {}
-    for shift in None, *SHIFTS:
-        report = evaluate(data, "mininet", split(data, "mininet", shift)[1][:1])
+    for title, shift in ("Clean", None), (f"Simulated {DRAWN}", DRAWN):
+        frames = [frame for frame in split(data, "mininet", shift)[1] if frame.place == "08"]
+        report = evaluate(data, "mininet", frames[:1])
         (scan,) = report.worst
-        print(f"{shift or 'clean'}: accuracy {scan.row.accuracy:.3f}, {scan.row.confidence}")
-        if shift in (None, SHIFT):
-            front = map_tensors(lambda grid: grid[:, 512:1536], scan.views[:1])
-            shown[f"Simulated {shift}" if shift else "Clean"] = scan._replace(views=front)
+        front = map_tensors(lambda grid: grid[:, 512:1536], scan.views[:1])
+        shown[title] = scan._replace(views=front)
     path = ROOT / "docs" / "images" / "mininet.png"
     path.parent.mkdir(exist_ok=True)
     draw_views(shown, report).savefig(path, dpi=110, pil_kwargs={"optimize": True})
-    print(f"{path.name}: {path.stat().st_size / 1000:.0f} KB\n")
+    print(f"{path.name}: {path.stat().st_size / 1000:.0f} KB")
 
 
 def seconds(*calls, repeats=3):
@@ -103,58 +111,85 @@ def seconds(*calls, repeats=3):
     return [min(column) for column in zip(*rounds, strict=True)]
 
 
+def each(call, images):
+    for image in images:
+        call(image)
+
+
+def resident(uq, loader, scans=48):
+    """The process's resident MB between scans, at most, in the second and the last quarter."""
+    sizes = []
+
+    def watched():
+        for batch in islice(cycle(loader), scans):
+            yield batch
+            status = Path("/proc/self/status").read_text()
+            sizes.append(int(status.split("VmRSS:")[1].split()[0]) / 1000)
+
+    uq.evaluate(watched(), progress=False)
+    return max(sizes[scans // 4 : scans // 2]), max(sizes[-scans // 4 :])
+
+
 @torch.no_grad()
-def speed(data):
-    print("| Model | One pass, s | predict | evaluate | With no labels | The page, s |")
-    print("|---|---:|---:|---:|---:|---:|")
-    for name in MODELS:
-        uq, loader = fitted(data, name), (split(data, name)[1] * 2)[:6]
-        images, report = [image for image, _ in loader], evaluate(data, name, loader)
+def cost(data):
+    """Times as multiples of the bare model's."""
+    print("| Model | A pass, s | `predict` | `evaluate` | With no labels | The page, s | MB |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
+    for name, title in MODELS.items():
+        uq, loader = fitted(data, name), batches(split(data, name)[1][:8])
+        images, run = [image for image, _ in loader], partial(uq.evaluate, progress=False)
         base, *rest, page = seconds(
-            lambda uq=uq, images=images: [uq.model(image) for image in images],
-            lambda uq=uq, images=images: [uq.predict(image) for image in images],
-            lambda uq=uq, loader=loader: uq.evaluate(loader, progress=False),
-            lambda uq=uq, images=images: uq.evaluate(images, progress=False),
-            lambda report=report: report.save(OUT / "timed.html"),
+            partial(each, uq.model, images),
+            partial(each, uq.predict, images),
+            partial(run, loader),
+            partial(run, images),
+            partial(run(loader).save, OUT / "timed.html"),
+            repeats=2,
         )
         ratios = " | ".join(f"{value / base:.2f}×" for value in rest)
-        print(f"| {name} | {base / len(images):.2f} | {ratios} | {page:.1f} |")
+        memory = " → ".join(f"{size:.0f}" for size in resident(uq, loader))
+        print(f"| {title} | {base / len(images):.2f} | {ratios} | {page:.1f} | {memory} |")
 
-    print("\n| Points | Classes | Softmax, ms | Reliability.update | By confidence |")
-    print("|---:|---:|---:|---:|---:|")
-    for points, classes in (1_000, 20), (130_000, 20), (130_000, 200), (2_000_000, 20):
-        logits, labels = 3 * torch.randn(points, classes), torch.randint(classes, (points,))
+
+def metrics(_):
+    """Milliseconds, beside the softmax that makes the probabilities."""
+    print('| Points | Classes | Softmax | `update` | With `rank="confidence"` | `compute` |')
+    print("|---:|---:|---:|---:|---:|---:|")
+    sizes = (1_000, 2), (1_000, 1000), (130_000, 20), (130_000, 1000), (5 * 10**6, 2)
+    for points, classes in *sizes, (5 * 10**6, 20):
+        logits, labels = torch.randn(points, classes).mul_(3), torch.randint(classes, (points,))
         batch = logits.softmax(1), labels
-        metrics = [Reliability(classes, rank=rank) for rank in ("entropy", "confidence")]
-        updates = [lambda metric=metric, batch=batch: metric.update(*batch) for metric in metrics]
-        times = seconds(lambda logits=logits: logits.softmax(1), *updates)
+        both = [Reliability(classes, rank=rank) for rank in ("entropy", "confidence")]
+        updates = [partial(metric.update, *batch) for metric in both]
+        times = seconds(partial(logits.softmax, 1), *updates, both[0].compute)
         print(f"| {points:,} | {classes} | {' | '.join(f'{1000 * t:.1f}' for t in times)} |")
 
 
 def commands(data):
-    """Wall time in new processes, with the demo's model on real scans."""
+    """Processor time in new processes, with the demo's model on real scans."""
 
     def run(title, *arguments):
-        start = time.perf_counter()
+        start = os.times().children_user + os.times().children_system
         command = [sys.executable, "-m", "gmm_nig.lidar", *map(str, arguments)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        print(f"| {title} | {time.perf_counter() - start:.1f} |", flush=True)
+        spent = os.times().children_user + os.times().children_system - start
+        print(f"| {title} | {spent:.1f} |", flush=True)
 
-    print("\n| Command | s |\n|---|---:|")
+    print("| Command | s |\n|---|---:|")
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "wrapped-model.pt")
-        run("--help", "--help")
-        run("demo", "demo", "--out", folder)
+        run("`--help`", "--help")
+        run("`demo`", "demo", "--out", folder)
         for title, chosen in ("1 scan", "08/000000"), ("33 scans", "all"):
             scans = "--data", data / "semantickitti", "--split", chosen
-            run(f"predict, {title}", "predict", model, *scans, "--out", folder, "--overwrite")
-            run(f"evaluate, {title}", "evaluate", model, *scans)
+            run(f"`predict`, {title}", "predict", model, *scans, "--out", folder, "--overwrite")
+            run(f"`evaluate`, {title}", "evaluate", model, *scans)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (pages, picture, speed, commands)}
+    parts = {part.__name__: part for part in (accuracy, picture, cost, metrics, commands)}
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
         sys.exit(__doc__)
-    OUT.mkdir(parents=True, exist_ok=True)
     for part in sys.argv[2:] or parts:
         parts[part](Path(sys.argv[1]))
+        print()

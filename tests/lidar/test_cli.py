@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from gmm_nig.lidar import demo, tables, training
+from gmm_nig.lidar.__main__ import main
 from gmm_nig.lidar.cli import app
 from gmm_nig.lidar.segmenter import Segmenter
 from gmm_nig.support.files import replacing
@@ -94,12 +94,11 @@ def test_a_diverged_run_is_not_kept_as_finished(streets, tmp_path):
     assert not list(tmp_path.rglob("*.pt"))
 
 
-def test_an_error_is_one_line(tmp_path):
-    arguments = ["evaluate", tmp_path, "--data", tmp_path]
-    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
-    assert done.returncode == 1
-    assert done.stderr.startswith("error: ")
-    assert done.stderr.count("\n") == 1
+def test_an_error_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gmm-nig", "evaluate", str(tmp_path), f"--data={tmp_path}"])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which Typer replaces
+    with pytest.raises(SystemExit, match=r"^error: .* does not exist.*\Z"):
+        main()
 
 
 def test_compare_keeps_finished_runs(streets, tmp_path, monkeypatch):
@@ -128,23 +127,21 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
     assert path.read_text() == "old"
 
 
-def test_a_killed_run_resumes_to_the_same_model(streets, tmp_path):
-    train = ["train", "--data", streets, *TINY, "--steps", "40", "--checkpoint-every", "5"]
-    with subprocess.Popen([*COMMAND, *train, "--out", tmp_path / "killed"]) as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/networks/*/last.ckpt")):
-            time.sleep(0.02)
-        process.kill()
-    (checkpoint,) = tmp_path.glob("killed/networks/*/last.ckpt")
-    done = torch.load(checkpoint, weights_only=True)["global_step"]
-    assert 0 < done < 40
+def test_a_broken_run_resumes_to_the_same_model(streets, tmp_path, monkeypatch):
+    train = ["train", "--data", streets, *TINY, "--steps", "12", "--checkpoint-every", "5"]
+    steps, step = [], training._Trainee.training_step
 
-    with pytest.MonkeyPatch.context() as patch:
-        steps, step = [], training._Trainee.training_step
-        patch.setattr(
-            training._Trainee, "training_step", lambda s, b, i: steps.append(i) or step(s, b, i)
-        )
-        resumed = run(*train, "--out", tmp_path / "killed")
-    assert len(steps) == 40 - done
+    def counted(trainee, *batch):
+        steps.append(trainee.global_step)
+        if len(steps) == 8:
+            raise MemoryError
+        return step(trainee, *batch)
+
+    monkeypatch.setattr(training._Trainee, "training_step", counted)
+    with pytest.raises(MemoryError):
+        run(*train, "--out", tmp_path / "broken")
+    resumed = run(*train, "--out", tmp_path / "broken")
+    assert steps == [*range(8), *range(5, 12)]
     unbroken = run(*train, "--out", tmp_path / "unbroken")
     states = [Segmenter.load(result["model"]).state_dict() for result in (resumed, unbroken)]
     torch.testing.assert_close(*states)

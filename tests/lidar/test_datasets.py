@@ -54,7 +54,8 @@ def sequence(streets, tmp_path):
 def test_readers_need_no_extra():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['lightning', 'typer', 'matplotlib']));"
-        "import gmm_nig.lidar.datasets, gmm_nig.lidar.segmenter;"
+        "import gmm_nig.lidar.datasets, gmm_nig.lidar.segmenter, gmm_nig.lidar.evaluation;"
+        "assert 'torchmetrics' not in sys.modules;"
         "from gmm_nig.lidar.__main__ import main; main()"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

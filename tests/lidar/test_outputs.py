@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import shutil
@@ -137,8 +138,10 @@ def test_a_wrapped_model_is_shown_beside_its_own_softmax(segmenter, wrapped, str
         assert baselines["Softmax"][key] == pytest.approx(expected[key], 1e-4)
 
 
-def test_points_get_their_pixels_label_trust_and_drift(wrapped, streets, monkeypatch):
-    monkeypatch.setattr(wrapped.method.uq.head.readout.trust, "far", torch.tensor(0.0))
+def test_points_get_their_pixels_label_trust_and_drift(wrapped, streets):
+    wrapped = copy.deepcopy(wrapped)
+    trust = wrapped.method.uq.head.readout.trust
+    trust.far.fill_(0), trust.prior[0].fill_(50)  # many points fade, to the first class
     points = find_scans(streets, "08")[0].points()
     points[0] = 0
     view, out = wrapped.project(points), wrapped.predict(points)

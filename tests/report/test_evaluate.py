@@ -103,7 +103,8 @@ def test_a_shifted_scan_is_named(uq):
     loader = [x for x, _ in scans(6, 20)]
     loader[4] = loader[4] + 6
     text = str(uq.evaluate(loader))
-    assert "(scan 4)." in text
+    assert "(scan 4).\n1 of 6 drifted by over 3." in text
+    assert "drifted" not in str(uq.evaluate(loader[:4]))
     assert "Most doubtful: scan 4 " in text
 
 

@@ -81,7 +81,7 @@ def demo(
     summary, reports, files = run_demo(scans, config, out)
     summary = f"Real scans. {summary}\n{coverage}" if data else f"Simulated streets. {summary}"
     parts = [summary, *(f"## {title}\n\n{report}" for title, report in reports.items())]
-    parts.append("\n".join(f"{name}: {path}" for name, path in files.items()))
+    parts.append(f"Wrote {', '.join(map(str, files.values()))}.")
     clean, shifted = (evaluation.results(report) for report in reports.values())
     _print(as_json, "\n\n".join(parts), summary=summary, results=clean, shifted=shifted, **files)
 

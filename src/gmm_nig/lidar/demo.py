@@ -81,9 +81,10 @@ def run_demo(
     clean.save(files["report"])
     shifted.save(files["shifted_report"])
     segmenter.save(files["model"])
-    first = {title: assess(segmenter, part[:1])[0].worst[0] for title, part in cases.items()}
+    first = [assess(segmenter, part[:1], by_range=False)[0].worst[0] for part in cases.values()]
+    shown = dict(zip(("A clean scan", "With simulated faults"), first, strict=True))
     with replacing(files["picture"]) as file:
-        draw_views(first, clean).savefig(file, format="png", dpi=110)
+        draw_views(shown, clean).savefig(file, format="png", dpi=110)
     return summary, reports, files
 
 

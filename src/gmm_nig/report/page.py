@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from typing import Any
 
 import jinja2
@@ -12,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 
 from .pictures import SHADES, draw_curves, draw_scans, legend, paint
-from .report import COMPARED, Report, Shown
-from .tables import COLUMNS, cell
+from .report import COMPARED, UNUSUAL, Report, Shown
+from .tables import COLUMNS, cell, number
 
 __all__ = ["render"]
 
@@ -28,8 +27,7 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters["number"] = lambda x, form=".1f": "–" if math.isnan(x) else format(x, form)
-    pages.filters["percent"] = lambda x: pages.filters["number"](100 * x)
+    pages.filters |= {"number": number, "percent": lambda share: number(100 * share)}
     titles = list(report.scans[0].confidence)
     labelled = (
         {"curves": _embedded(draw_curves(report)), **_classes(report)} if report.scores else {}
@@ -41,6 +39,7 @@ def render(report: Report) -> str:
         ends=list(dict.fromkeys([titles[0], titles[-1]])),
         headings={key: COLUMNS[key][0] for key in COMPARED},
         cell=cell,
+        unusual=UNUSUAL,
         enumerate=enumerate,
         scans=_embedded(draw_scans(report)),
         pictures=[_picture(report, shown) for shown in report.worst],

@@ -6,22 +6,26 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex, to_rgb
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .report import Report, Shown
+from .report import UNUSUAL, Report, Shown
 from .views import EMPTY, View
 
 __all__ = ["SHADES", "draw_curves", "draw_scans", "draw_views", "legend", "paint"]
 
-# One fixed scale, so that methods and scans compare, and a shifted scan does not saturate it.
-SHADES = ScalarMappable(Normalize(0, 1), colormaps["viridis"])
-
 _RIGHT, _WRONG, _UNLABELLED, _RARE = "#c9ced4", "#d7191c", "#eeeeee", "#444444"
 _OURS, _BASELINES = "#0b62a4", ("#d95f02", "#8a8f98")
-_PALETTE = [to_hex(colormaps["tab20"](i)) for i in (*range(0, 20, 2), *range(1, 20, 2))]
+# tab20, with the reds and greys last, since they mean wrong and right.
+_ORDER = 0, 2, 4, 8, 10, 12, 16, 18, 1, 3, 5, 9, 11, 13, 17, 19, 7, 6, 14, 15
+_PALETTE = [to_hex(colormaps["tab20"](i)) for i in _ORDER]
+
+# Confidence in the colours of the errors, which it should resemble. The scale is fixed, so that
+# methods and scans compare, and a shifted scan does not saturate it.
+_STOPS = [(0, "#67000d"), (0.3, _WRONG), (0.7, "#f2a17c"), (1, _RIGHT)]
+SHADES = ScalarMappable(Normalize(0, 1), LinearSegmentedColormap.from_list("doubt", _STOPS))
 
 
 def legend(views: Sequence[View], colours: Sequence[str] | None, classes: int) -> dict[int, str]:
@@ -65,8 +69,9 @@ def draw_curves(report: Report) -> Figure:
     diagram.axline((1, 1), slope=1, color="0.3", linestyle=":", label="Perfect calibration")
     for title, colour in _colours(report).items():
         bins, curve = report.scores[title]["diagram"], report.scores[title]["risk"]
-        diagram.plot(bins["confidence"], bins["accuracy"], "o-", ms=4, c=colour, label=title)
-        risk.plot(curve["coverage"], curve["risk"], c=colour)
+        line = {"c": colour, "ls": "--" if colour == _BASELINES[1] else "-"}  # they often coincide
+        diagram.plot(bins["confidence"], bins["accuracy"], marker="o", ms=4, label=title, **line)
+        risk.plot(curve["coverage"], curve["risk"], **line)
     diagram.set(title="Reliability, in bins of equal mass", xlabel="Confidence", ylabel="Accuracy")
     risk.set(title="Risk and coverage", xlabel="Most confident points kept", ylabel="Error rate")
     diagram.legend(frameon=False)
@@ -89,11 +94,12 @@ def draw_scans(report: Report) -> Figure:
         top.plot(values, "o", ms=size, mew=0, c=colour, label=f"{title}: mean confidence")
     if report.scores:
         top.plot([row.accuracy for row in rows], "kx", ms=size, mew=size / 5, label="Accuracy")
+    top.set_ylim(top.get_ylim()[0] - 0.02, 1.02)
     top.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper center", ncols=3, frameon=False, markerscale=6 / size)
     for axes in bottom:
         axes.plot([row.drift for row in rows], "o", ms=size, mew=0, c=_OURS)
-        axes.axhline(0, color="0.3", linestyle=":")
+        axes.axhspan(-UNUSUAL, UNUSUAL, color="0.93", zorder=0)
         axes.set(ylabel="Drift")
     for axes in top, *bottom:
         _tidy(axes)

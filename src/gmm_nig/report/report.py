@@ -8,13 +8,13 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from ..support.files import replacing
-from .tables import markdown_table
+from .tables import markdown_table, number
 from .views import View
 
-__all__ = ["COMPARED", "Report", "ScanRow", "Shown"]
+__all__ = ["COMPARED", "UNUSUAL", "Report", "ScanRow", "Shown"]
 
 COMPARED = "accuracy", "confidence", "miou", "miou_present", "nll", "ace", "aurc", "auroc"
-_LISTED = 3
+UNUSUAL = 3  # deviations of drift, as on a control chart
 
 
 class ScanRow(NamedTuple):
@@ -104,14 +104,22 @@ class Report:
         lines = [f"{first}, over {points:,} points in {count:,} scan{'s' * (count != 1)}."]
         if self.scores:
             own = self.scores[ours]
-            lines.append(f"Accuracy {own['accuracy']:.1%} on {own['count']:,} labelled points.")
+            lines.append(
+                f"Accuracy {own['accuracy']:.1%} on the {own['count']:,} labelled points, where "
+                f"{own['confidence']:.1%} was expected."
+            )
         else:
             lines.append("No point has a label, so this estimate is not checked.")
         if rows := self.drifting:
             lines.append(
                 f"Drift, in deviations from the scans of the fit: median "
-                f"{median(row.drift for row in rows):.1f}, highest {rows[0].drift:.1f} "
+                f"{number(median(row.drift for row in rows))}, highest {number(rows[0].drift)} "
                 f"({rows[0].name})."
+            )
+        if unusual := sum(row.drift > UNUSUAL for row in rows):
+            lines.append(
+                f"{unusual:,} of {count:,} drifted by over {UNUSUAL}. On such scans the expected "
+                "accuracy can be far out: label a few to check it."
             )
         return lines
 
@@ -133,7 +141,7 @@ class Report:
         if self.scores:
             rows = {title: [scores] for title, scores in self.scores.items()}
             lines += ["", markdown_table(rows, COMPARED), ""]
-        listed = [f"{row.name} ({row.standing[1]:.1%})" for row, _ in self.worst[:_LISTED]]
+        listed = [f"{row.name} ({row.standing[1]:.1%})" for row, _ in self.worst]
         lines.append(
             f"{'Least accurate' if self.scores else 'Most doubtful'}: {', '.join(listed)}."
         )

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..metrics import Reliability
 from ..support.collectives import Ranks
 
 __all__ = ["Scorer"]
@@ -15,6 +14,8 @@ class Scorer:
     """Points are flat, and their truth is `ignore_index` where there is none."""
 
     def __init__(self, num_classes: int, ignore_index: int, ranks: Ranks) -> None:
+        from ..metrics import Reliability  # takes seconds, which `gmm-nig predict` can spare
+
         self.ranks = ranks
         self.metric = Reliability(
             num_classes, ignore_index, sync=ranks.size > 1, rank="confidence"

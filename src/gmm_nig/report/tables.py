@@ -1,11 +1,12 @@
 """Scores as tables of text."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import mean, stdev
 from typing import Any
 
-__all__ = ["COLUMNS", "cell", "markdown_table"]
+__all__ = ["COLUMNS", "cell", "markdown_table", "number"]
 
 Scores = Mapping[str, Any]
 
@@ -36,6 +37,11 @@ def markdown_table(rows: Mapping[str, Sequence[Scores]], keys: Iterable[str] = C
         f"| {' | '.join([title.ljust(first), *map(str.rjust, cells, widths)])} |"
         for title, *cells in lines
     )
+
+
+def number(value: float, form: str = ".1f") -> str:
+    """With a dash for NaN, and no sign on a zero."""
+    return "–" if math.isnan(value) else re.sub(r"^-(?=[0.]*$)", "", format(value, form))
 
 
 def cell(key: str, runs: Sequence[Scores]) -> str:
