@@ -62,8 +62,8 @@ def make_head():
         evidence.correction.normal_(0, 0.1)
         trust.center.normal_(0, 0.3)
         trust.validated.fill_(0.06)
-        trust.limits.copy_(torch.tensor([0.5, 0.03, -0.6]))
-        trust.strengths.copy_(torch.tensor([0.5, 0.1, 0.3]))
+        trust.limits.copy_(torch.tensor([0.5, 0.1]))
+        trust.strengths.copy_(torch.tensor([0.5, 3.0, 0.3, 0.4]))
         trust.usual.copy_(torch.tensor([-3.0, -0.5, -5.0]))
         trust.far.fill_(1.0)
         readout.shortlist = shortlist or classes

@@ -44,14 +44,14 @@ def test_a_class_with_no_statistics_keeps_the_models_probability():
 def test_classes_off_the_shortlist_get_its_least_density():
     density, model = torch.tensor([[-1.0, -5, 0, -9, -2]]), torch.tensor([[4.0, 3, 0, 1, 9]])
     present = torch.tensor([True] * 4 + [False])
-    assert shortlisted(density, model, present, 2).tolist() == [[-1, -5, -5, -5, -5]]
+    assert shortlisted(lambda c: density.gather(1, c), model, present, 2).tolist() == [[-1, -5, -5, -5, -5]]
 
 
 def test_the_fade_goes_to_the_prior_and_not_to_the_uniform_distribution():
     trust, surprise = Trust(2, 3, doubt=True), torch.tensor([-99.0, -99.0, 1e3])
-    trust.prior.copy_(torch.tensor([1.0, 4, 0])), trust.strengths.copy_(torch.tensor([0, 0.5, 0]))
+    trust.prior.copy_(torch.tensor([1.0, 4, 0]))
     log_q = torch.tensor([[0.8, 0.2, 1e-30]] * 3).log()
-    excess = torch.tensor([[0.0, 0, 0], [0, 2, 0], [0, 0, 0]])
+    excess = torch.tensor([0.0, 1, 0])
     probs, left = trust(log_q, surprise, excess, torch.tensor([True, True, False]))
     assert_close(probs[:2], torch.tensor([[0.8, 0.2, 0], [0.5, 0.5, 0]]))
     assert_close(probs[2], torch.tensor([0.2, 0.8, 0]), atol=1e-3, rtol=0)
@@ -69,9 +69,20 @@ def test_the_shift_follows_the_classes_and_not_their_mix():
     assert signs.shift.tolist() == pytest.approx([LEAST_SHIFT, LEAST_SHIFT, 0.5], rel=0.1)
 
 
+def test_a_scan_fades_by_the_sum_of_its_signs_and_one_point_says_nothing_of_a_scan():
+    trust, layout = Trust(2, 3, doubt=True), Layout((2,), 2, torch.arange(2))
+    trust.strengths.copy_(torch.tensor([0.5, 2, 1, 1])), trust.limits[1].fill_(1)
+    point = Terms(*(None if t is None else torch.cat([t, t]) for t in terms()[:7]))
+    signs = trust.signs(point, (torch.zeros(2, 2), torch.ones(2)), layout)
+    assert signs.conflict.tolist() == pytest.approx([0.75 * math.log(4)] * 2)
+    signs = Signs(*torch.tensor([[0.5, 0.5], [0.6, 0.6], [400, 1], [1.1, 1.1]]))
+    surprise = trust.typical + trust.spread * torch.tensor([0, 3])
+    assert_close(trust.excess(surprise, signs, layout), torch.tensor([1.5, 1]))
+
+
 def test_the_gate_closes_soon_after_what_was_validated():
     trust, shifts = Trust(2, 2, doubt=True), torch.tensor([0.05, 0.1, 0.1 * math.exp(0.25), 0.2])
-    signs = Signs(shifts, shifts, shifts)
+    signs = Signs(*[shifts] * 4)
     assert not trust.gate(signs).any()
     trust.validated.fill_(0.1)
     assert_close(trust.gate(signs), torch.tensor([1, 1, 0.5, 0]))

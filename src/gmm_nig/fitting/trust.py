@@ -1,23 +1,25 @@
 """Fitting the trust: what ordinary scans look like, and how far to fade in disturbed ones."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..readout import Readout
-from ..readout.trust import LEAST_SHIFT, NEVER, Signs, Trust
+from ..readout.trust import NEVER, Signs, Trust
 from ..support.layout import Layout
 from .crossfit import Scored
 from .weights import minimise
 
 __all__ = ["LEAST_DEVIATION", "fit_range", "fit_reference", "fit_strengths", "quantile"]
 
-_ORDINARY = 0.9  # the quantile of held-out points and scans up to which nothing fades
+_ORDINARY = 0.9  # the quantile of held-out points and scans that counts as high
 _GATE_MARGIN = 0.5  # with enough places, the evidence holds this many times further again
 _FAR_MARGIN = 2.5  # nats a feature, by which one place may understate the surprise of the next
 LEAST_DEVIATION = 0.5, 0.05, 0.1  # of the signs: scans of a few places differ less than places do
+_RIDGE = 3e-3  # on θ, with each sign in its own deviations
 _VALUES = 1 << 18  # points × classes, of the clean scans and of the disturbed ones
 
 
@@ -43,7 +45,7 @@ def fit_range(
 
 
 def fit_reference(trust: Trust, clean: Scored, reach: float, sized: bool) -> Signs:
-    """The usual signs of a scan and their limits. Returns those of the held-out scans."""
+    """The usual signs of a scan, and the gate. Returns those of the held-out scans."""
     mean, count = clean.residuals
     trust.center.copy_(count @ mean / count.sum().clamp_min(1))
     others = (clean.folds[:, None] != clean.folds) * count
@@ -56,55 +58,57 @@ def fit_reference(trust: Trust, clean: Scored, reach: float, sized: bool) -> Sig
     trust.usual.copy_(usual)
     if not sized:
         trust.usual[2] = NEVER
-    shift = high[0].exp().clamp_min(LEAST_SHIFT)
-    trust.validated.copy_(shift * (1 + _GATE_MARGIN * reach))
-    trust.limits[1:] = torch.stack([shift / max(reach, 1e-3) ** 2, high[1]])
+    trust.validated.copy_(high[0].exp() * (1 + _GATE_MARGIN * reach))
     return signs
 
 
 def fit_strengths(
     readout: Readout,
     present: Tensor,
-    parts: Iterable[tuple[Scored, Signs, Tensor]],
+    parts: Sequence[tuple[Scored, Signs, Tensor]],
     reach: float,
 ) -> None:
-    """θ, and how much further t₂ can go, by the log loss on clean and disturbed scans.
+    """θ and t₂, by the log loss on clean and disturbed scans. The median scan never fades.
 
     Args:
         parts: Scans, their signs, and the model's log-probabilities of their points undisturbed,
-            which are the targets of points that have no label.
+            which are the targets of points that have no label. The clean scans come first.
     """
-    classes, config, columns = len(present), readout.config, []
+    classes, config, columns, scans = len(present), readout.config, [], 0
     for scored, signs, clean in parts:
         rows, terms = scored.rows, scored.terms
         index = ((rows.labels < classes) & terms.real).nonzero()[:, 0]
         index = index[:: 1 + len(index) * classes // _VALUES]
-        some = Layout(
-            (len(index),), scored.layout.num_scans, scored.layout.scan_ids(index.device)[index]
-        )
-        reading = readout.weigh(terms.select(index), signs, present, some)
+        ids = scored.layout.scan_ids(index.device)[index]
+        reading = readout.weigh(terms.select(index), signs, present, _listed(ids, signs))
         target = F.one_hot(rows.labels[index], classes).float()
         if clean.shape[1]:
             target = target.where(rows.known[index, None] > 0, clean[index].float().exp())
-        columns.append((reading.log_q, reading.terms.surprise, reading.excess, target))
-    log_q, surprise, excess, target = map(torch.cat, zip(*columns, strict=True))
+        columns.append((reading.log_q, reading.terms.surprise, target, ids + scans, *signs))
+        scans += len(signs.size)
+    log_q, surprise, target, ids, *rest = map(torch.cat, zip(*columns, strict=True))
     if not len(target):
         return
-    used = excess.new_tensor(
-        [config.density, config.scan_doubt, config.density and config.scan_doubt]
-    )
-    unit = (
-        used * excess.any(0) / (excess.sum(0) / (excess > 0).sum(0).clamp_min(1)).clamp_min(1e-3)
-    )
+    signs, trial, ordinary = Signs(*rest), copy.deepcopy(readout.trust), parts[0][1].harmful()
+    usual = ordinary.median(0).values
+    least = torch.stack([usual[0] * LEAST_DEVIATION[0], *[0 * usual[0] + LEAST_DEVIATION[1]] * 2])
+    unit = F.pad(1 / ordinary.std(0, correction=0).maximum(least), (1, 0), value=1)
+    of_density = config.density and config.scan_doubt
+    unit *= unit.new_tensor([config.density, config.scan_doubt, of_density, of_density])
     valid = readout.valid if terms.model is not None else present
 
-    def loss(roots: Tensor, slack: Tensor) -> Tensor:
-        shift = ((excess[:, 1] + 1) / (1 + slack.square()) - 1).relu()
-        arguments = log_q, surprise, torch.stack([excess[:, 0], shift, excess[:, 2]], 1), valid
-        strengths = {"strengths": unit * roots.square()}
-        probs = torch.func.functional_call(readout.trust, strengths, arguments)[0]
-        return -(target * (probs + 1e-5).log()).sum() / len(target)
+    def install(trust: Trust, strengths: Tensor, margin: Tensor) -> None:
+        limit = strengths[1:] @ usual + margin.square()
+        trust.strengths, trust.limits = strengths, torch.stack([trust.limits[0].detach(), limit])
 
-    roots, slack = minimise(loss, torch.full_like(unit, 0.7), unit.new_tensor(0.4), steps=20)
-    readout.trust.strengths.copy_(reach * unit * roots.square())
-    readout.trust.limits[1] *= 1 + slack.square()
+    def loss(roots: Tensor, margin: Tensor) -> Tensor:
+        install(trial, unit * roots.square(), margin)
+        probs = trial(log_q, surprise, trial.excess(surprise, signs, _listed(ids, signs)), valid)
+        return _RIDGE * roots.pow(4).sum() - (target * (probs[0] + 1e-5).log()).sum(1).mean()
+
+    roots, margin = minimise(loss, torch.full_like(unit, 0.5), unit.new_tensor(0.5), steps=25)
+    install(readout.trust, reach * unit * roots.square(), margin)
+
+
+def _listed(ids: Tensor, signs: Signs) -> Layout:
+    return Layout(ids.shape, len(signs.size), ids)

@@ -90,6 +90,7 @@ class Constants(NamedTuple):
     noise: float
     far_slope: float
     gate_slope: float
+    most_conflict: float
 
 
 class Points(NamedTuple):

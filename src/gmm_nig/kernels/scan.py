@@ -16,23 +16,23 @@ def verdict_with(**names: Any) -> FunctionType:
 
 
 def _verdict(
-    square, near, level, size,
+    square, near, level, size, conflict,
     validated, limits, strengths, usual, deviation,
     least_shift, noise, gate_slope,
 ):  # fmt: skip
     """The scan's share of the fitted evidence, its part of 1/β − 1, and its drift.
 
-    It has `size` real points, whose levels sum to `level`. Of them, `near` count in the mean
-    residual, whose mean square about the centre is `square`.
+    It has `size` real points, over which `level` and `conflict` are sums. Of them, `near` count in
+    the mean residual, whose mean square about the centre is `square`.
     """
     shift = max(square - noise * noise / max(near, 1e-6), 0.0) + least_shift
     chance = 1.0 / max(size, 1.0)
     level = level * chance
     gate = 1.0 + gate_slope * math.log(validated / shift + 1e-30)
-    above = level - at(limits, 2) - noise * math.sqrt(chance)
-    excess = at(strengths, 1) * max(shift / at(limits, 1) - 1.0, 0.0)
-    excess += at(strengths, 2) * max(above, 0.0)
+    excess = at(strengths, 1) * shift - at(limits, 1)
+    excess += at(strengths, 2) * (level - noise * math.sqrt(chance))
+    excess += at(strengths, 3) * (conflict * chance - noise * math.sqrt(chance))
     moved = (math.log(shift) - at(usual, 0)) / at(deviation, 0)
     risen = (level - at(usual, 1)) / math.sqrt(at(deviation, 1) * at(deviation, 1) + chance)
     thinned = (-math.log(size + 1.0) - at(usual, 2)) / at(deviation, 2)
-    return min(max(gate, 0.0), 1.0), excess, max(max(moved, risen), thinned)
+    return min(max(gate, 0.0), 1.0), max(excess, 0.0), max(max(moved, risen), thinned)

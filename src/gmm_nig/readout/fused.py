@@ -10,7 +10,7 @@ from .evidence import Evidence
 from .neighbourhoods import kernel_points
 from .novelty import CONTRAST_FLOOR, NoveltyScore
 from .terms import LOG_FLOOR, SMOOTHING
-from .trust import FAR_SLOPE, GATE_SLOPE, LEAST_SHIFT, NOISE, Trust
+from .trust import FAR_SLOPE, GATE_SLOPE, LEAST_SHIFT, MOST_CONFLICT, NOISE, Trust
 
 __all__ = ["predict"]
 
@@ -53,7 +53,7 @@ def predict(
     )
     constants = kernels.Constants(
         *(evidence.alone, LOG_FLOOR, SMOOTHING, CONTRAST_FLOOR),
-        *(LEAST_SHIFT, NOISE, FAR_SLOPE, GATE_SLOPE),
+        *(LEAST_SHIFT, NOISE, FAR_SLOPE, GATE_SLOPE, MOST_CONFLICT),
     )
     points, density = kernel_points(layout), mixture.density()
     return Prediction(

@@ -10,10 +10,20 @@ from ..support.layout import Layout
 from .fitted import Fitted
 from .terms import LOG_FLOOR, Terms
 
-__all__ = ["FAR_SLOPE", "GATE_SLOPE", "LEAST_SHIFT", "NEVER", "NOISE", "Signs", "Trust"]
+__all__ = [
+    "FAR_SLOPE",
+    "GATE_SLOPE",
+    "LEAST_SHIFT",
+    "MOST_CONFLICT",
+    "NEVER",
+    "NOISE",
+    "Signs",
+    "Trust",
+]
 
 NEVER = 1e6  # a limit that nothing reaches
 LEAST_SHIFT = 0.01  # a tenth of a class's deviation, squared
+MOST_CONFLICT = 5.0  # nats for one point, so that a few cannot speak for a scan
 NOISE = 2.0  # standard errors that a mean over n points is allowed by chance
 FAR_SLOPE = GATE_SLOPE = 2.0
 
@@ -26,14 +36,22 @@ class Signs(NamedTuple):
             whether the classes have moved, whatever their mix. Far points have no say in it.
         level: ℓ, the mean of u, clamped to ±1 and times `Terms.covered`.
         size: n, the number of real points.
+        conflict: k, the mean of min(Σ_c p_c·(max d − d_c), 5): how far the density is from
+            agreeing with the model. A new place moves the features, but a harmful shift also this.
     """
 
     shift: Tensor
     level: Tensor
     size: Tensor
+    conflict: Tensor
+
+    def harmful(self) -> Tensor:
+        """m, ℓ and k, each less what chance gives n points, (G, 3)."""
+        chance = NOISE * self.size.clamp_min(1).rsqrt()
+        return torch.stack([self.shift, self.level - chance, self.conflict - chance], 1)
 
     def stacked(self) -> Tensor:
-        """The three as values that rise as a scan gets stranger, (G, 3)."""
+        """log m, ℓ and −log n, which rise as a scan gets stranger, (G, 3)."""
         return torch.stack([self.shift.log(), self.level, -(self.size + 1).log()], 1)
 
     def drift(self, usual: Tensor, deviation: Tensor) -> Tensor:
@@ -45,13 +63,13 @@ class Signs(NamedTuple):
 class Trust(Fitted):
     """With u = (surprise − typical) / spread, the scan's `Signs`, and the class prior π:
 
-        β = 1 / (1 + θ₁·(u − t₁)₊ + θ₂·(m/t₂ − 1)₊ + θ₃·(ℓ − t₃ − 2/√n)₊)
+        β = 1 / (1 + θ₁·(u − t₁)₊ + (θ₂·m + θ₃·ℓ + θ₄·k − t₂)₊)
         g = ceiling·sigmoid(2·(u − far))
         p = (1 − g)·normalise(π·(q/π)^β) + g·π               trust = (1 − g)·β
 
     Attributes:
         typical, spread: The median of held-out surprise, and its distance to the 90th percentile.
-        limits, strengths: t and θ, (3,).
+        limits, strengths: t, (2,), and θ, (4,).
         center: The mean residual of held-out scans, (D,).
         validated: The shift up to which the fitted evidence was checked; 0 if it was not fitted.
         usual, deviation: Of held-out scans' signs, (3,).
@@ -77,8 +95,8 @@ class Trust(Fitted):
             "far": 4.0,
             "ceiling": 0.999 * doubt,
             "validated": 0.0,
-            "limits": [1.0] * 3,
-            "strengths": [0.0] * 3,
+            "limits": [1.0, 0.0],
+            "strengths": [0.0] * 4,
             "prior": [1.0] * num_classes,
             "center": [0.0] * features,
             "usual": [NEVER, 0, NEVER],
@@ -109,27 +127,30 @@ class Trust(Fitted):
     def signs(self, terms: Terms, residuals: tuple[Tensor, Tensor], layout: Layout) -> Signs:
         mean, count = residuals
         excess = (mean - self.center).square().mean(1) - NOISE**2 / count.clamp_min(1e-6)
-        size = layout.total(terms.real.to(mean))
-        level = layout.total(self.unfamiliarity(terms.surprise).clamp(-1, 1) * terms.real * terms.covered)
-        return Signs(excess.relu() + LEAST_SHIFT, level / size.clamp_min(1), size)
+        level = self.unfamiliarity(terms.surprise).clamp(-1, 1) * terms.covered
+        conflict = 0 * level
+        if terms.model is not None:
+            conflict = (terms.model.exp() * -terms.density).sum(1).clamp_max(MOST_CONFLICT)
+        columns = torch.stack([level, torch.ones_like(level), conflict], 1)
+        level, size, conflict = layout.total(columns * terms.real[:, None]).to(mean).unbind(1)
+        shift, points = excess.relu() + LEAST_SHIFT, size.clamp_min(1)
+        return Signs(shift, level / points, size, conflict / points)
 
     def gate(self, signs: Signs) -> Tensor:
         """s = clamp(1 − 2·log(m / validated), 0, 1): each scan's share of the fitted evidence."""
         return (1 + GATE_SLOPE * (self.validated / signs.shift + 1e-30).log()).clamp(0, 1)
 
     def excess(self, surprise: Tensor, signs: Signs, layout: Layout) -> Tensor:
-        """What θ multiplies, (N, 3)."""
-        level = signs.level - self.limits[2] - NOISE * signs.size.clamp_min(1).rsqrt()
-        of_scan = layout.spread(torch.stack([signs.shift / self.limits[1] - 1, level], 1))
-        return torch.cat(
-            [self.unfamiliarity(surprise)[:, None] - self.limits[0], of_scan], 1
-        ).relu()
+        """1/β − 1, (N,)."""
+        of_scan = ((signs.harmful() * self.strengths[1:]).sum(1) - self.limits[1]).relu()
+        of_point = (self.unfamiliarity(surprise) - self.limits[0]).relu()
+        return self.strengths[0] * of_point + layout.spread(of_scan)
 
     def forward(
         self, log_q: Tensor, surprise: Tensor, excess: Tensor, valid: Tensor
     ) -> tuple[Tensor, Tensor]:
         """p, (N, C), and the trust, (N,), over the valid classes, (C,)."""
-        beta = 1 / (1 + (excess * self.strengths).sum(1, keepdim=True))
+        beta = 1 / (1 + excess[:, None])
         u = self.unfamiliarity(surprise)[:, None]
         far = self.ceiling * torch.sigmoid(FAR_SLOPE * (u - self.far))
         prior = self.prior * valid / (self.prior * valid).sum()

@@ -90,8 +90,8 @@ def migrate(
     if active and old.get("drift.usual", 1) < 1:
         usual, deviation = old["drift.usual"].item(), max(old["drift.deviation"].item(), 0.05)
         strength = 6.0 * (config.doubt and config.density and config.scan_doubt)
-        trust["limits"] = torch.tensor([1, 1, usual + 2 * deviation])
-        trust["strengths"] = torch.tensor([0, 0, strength])
+        trust["limits"] = torch.tensor([1, strength * (usual + 2 * deviation)])
+        trust["strengths"] = torch.tensor([0, 0, strength, 0])
         trust["usual"] = torch.tensor([NEVER, usual, NEVER])
         trust["deviation"] = torch.tensor([1, deviation, 1])
     new |= {f"readout.trust.{name}": value.float() for name, value in trust.items()}

@@ -241,6 +241,7 @@ def _recentre(head: GMMNIGHead, sample: Sample) -> None:
         evidence.bias.copy_(evidence.log_frequency)
         evidence.correction.zero_()
     trust.validated.clamp_(min=NEVER if terms.model is None else shift)
-    trust.limits[1:].clamp_(min=torch.stack([shift, signs.level.max()]))
+    harmful = signs._replace(shift=shift.expand_as(signs.shift)).harmful()
+    trust.limits[1].clamp_(min=(harmful @ trust.strengths[1:]).max())
     trust.usual.clamp_(min=signs.stacked().median(0).values)
     head.status.set(calibrated=1)  # so that training resets all this

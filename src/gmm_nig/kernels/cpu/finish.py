@@ -41,14 +41,14 @@ def judge(counter: Any, _: Any, weights: Any, constants: Any, sums: Any, out: An
         if scan >= len(sums):
             return
         total, square = sums[scan], 0.0
-        near, size = total[-3], total[-1]
+        near = total[-4]
         for c in range(classes):
             for d in range(dims):
                 total[d] -= total[dims + c] * weights.means[c, d]
         for d in range(dims):
             square += (total[d] / max(near, 1.0) - weights.center[d]) ** 2 / dims
         out[scan, 0], out[scan, 1], out[scan, 2] = _verdict(
-            square, near, total[-2], size,
+            square, near, total[-3], total[-2], total[-1],
             weights.validated, weights.limits, weights.strengths, weights.usual, weights.deviation,
             constants.least_shift, constants.noise, constants.gate_slope,
         )  # fmt: skip

@@ -158,6 +158,23 @@ def _score_shortlists(model: Any, tiles: Any, records: Any, real: Any, size: int
 
 
 @inline
+def _conflict(tiles: Any, probs: Any, record: Any, plan: Any) -> Any:
+    """Σ p·(max d − d), where p is 0 for a class with no statistics."""
+    size, top, total, rest = plan.shortlist, load(record, 0), splat(0.0), splat(0.0)
+    for c in range(len(plan.present)):
+        rest += load(probs, c)
+        if plan.present[c] and not size:
+            total += load(probs, c) * (top - load(tiles.density, c))
+    widest = splat(0.0)
+    for place in range(size):
+        for lane in range(LANES):
+            tiles.density[0, lane] = probs[uintp(intp(record[HEADER + place, lane])), lane]
+        share, gap = load(tiles.density, 0), top - load(record, HEADER + size + place)
+        total, rest, widest = total + share * gap, rest - share, maximum(gap, widest)
+    return total + maximum(rest, 0.0) * widest
+
+
+@inline
 def one_scan(scans: Any, start: int, count: int) -> bool:
     """Whether these points all belong to one scan."""
     ids, differs = scans[0][start : start + count], 0
@@ -194,7 +211,7 @@ def measure(
     values: Any,
     out: Any,
 ) -> None:
-    """Each scan's sums, in tiles.sums: z and p over its near points; their number, ℓ·n and n."""
+    """Each scan's sums, in tiles.sums: z and p over its near points; that number, ℓ·n, n, k·n."""
     points, records = features.shape[0] * features.shape[2], out[0]
     (span, dims, _), classes, size = tiles.z.shape, len(plan.present), plan.shortlist
     x, summary = tiles.x[: features.shape[1]], tiles.summary
@@ -257,8 +274,17 @@ def measure(
                 store(summary, 0, near * covered)
                 store(summary, 1, where(live > 0.0, level * covered, 0.0))
                 store(summary, 2, live)
-                store(summary, 3, near)
+                store(summary, 3, splat(0.0))
+                store(summary, 4, near)
+                if len(logits):
+                    conflict = _conflict(tiles, tiles.probs[t], record, plan)
+                    most = plan.constants.most_conflict
+                    store(
+                        summary,
+                        3,
+                        where(live > 0.0, where(conflict < most, conflict, splat(most)), 0.0),
+                    )
                 count, sums = min(LANES, points - start), tiles.sums
                 _add_up(tiles.z[t], summary[0], scans, start, count, sums[:, :dims])
-                _add_up(tiles.probs[t, :classes], summary[3], scans, start, count, sums[:, dims:])
-                _add_up(summary[:3], summary[2], scans, start, count, sums[:, dims + classes :])
+                _add_up(tiles.probs[t, :classes], summary[4], scans, start, count, sums[:, dims:])
+                _add_up(summary[:4], summary[2], scans, start, count, sums[:, dims + classes :])

@@ -86,12 +86,12 @@ def predict(
     def first_tiles() -> _MeasureTiles:
         padded, scores = _whole_blocks(dims), len(model.mean) // (classes if size else 1)
         *tiles, z, p, z_rows = allocate(
-            *(max(x.shape[1], padded), scores, classes, classes, 4),
+            *(max(x.shape[1], padded), scores, classes, classes, 5),
             *(span * dims, span * width, span * padded),
         )
         spans = z.reshape(span, -1, LANES), p.reshape(span, -1, LANES), z_rows.reshape(-1, padded)
         numbers = (np.empty(n, np.int64) for n in (span * LANES * size, classes + 1, LANES))
-        sums.append(total := np.zeros((points.num_scans, dims + classes + 3)))
+        sums.append(total := np.zeros((points.num_scans, dims + classes + 4)))
         return _MeasureTiles._make([*tiles, *spans, *numbers, total])
 
     def second_tiles() -> _FinishTiles:
