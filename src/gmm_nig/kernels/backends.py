@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from ..support.internals import constant_result
 from . import reference
 
 __all__ = ["has_kernels", "of"]
@@ -20,7 +21,7 @@ def of(values: Tensor) -> ModuleType:
     return reference if values.dtype == torch.float64 else _fused(values.device)
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def has_kernels(kind: str, index: int | None) -> bool:
     """Whether the device has kernels for the readout."""
     if kind == "cuda" and torch.are_deterministic_algorithms_enabled():

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ __all__ = [
     "FixedPrecision",
     "before_loading",
     "compiled_original",
+    "constant_result",
     "forward_hooks",
     "in_backward",
     "is_compiled",
@@ -24,6 +25,8 @@ __all__ = [
 ]
 
 LIBRARY = torch._C.__file__
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class FixedPrecision(nn.Module):
@@ -55,7 +58,13 @@ def is_learning() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-@torch.compiler.assume_constant_result
+def constant_result(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that its import takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_result
 def is_exporting() -> bool:
     """Whether a graph of standard operators is being made. Under `torch.compile` it is not."""
     if torch.jit.is_tracing():

@@ -41,7 +41,8 @@ class Targets(nn.Module):
             check_labels(labels, classes, self.ignore_index)
         else:
             stray = labels.where(~wanted & (labels != self.ignore_index), 0).flatten()
-            self.strays.copy_(torch.stack(torch.cat([stray, self.strays]).aminmax()))
+            stray = torch.cat([stray, self.strays])
+            self.strays.copy_(torch.stack([stray.amin(), stray.amax()]))
         fine = labels.where(wanted, classes)
         coarse = resample(fine, shape)
         usable = (coarse < classes) & finite(features.detach())
