@@ -214,10 +214,10 @@ def finish(
             return
         for start in range(first, min(first + SPAN, len(labels)), LANES):
             record, count = records[start // LANES], min(LANES, len(labels) - start)
-            live, same = load_at(real, start), one_scan(scans, start, count)
+            live, scan = load_at(real, start), one_scan(scans, start, count)
             for column, row in enumerate((_SHARE, _EXCESS, _DRIFT)):
-                store(state, row, judged[scan_of(scans, start), column])
-                for lane in range(0 if same else count):
+                store(state, row, judged[max(scan, 0), column])
+                for lane in range(count if scan < 0 else 0):
                     state[row, lane] = judged[scan_of(scans, start + lane), column]
             surprise = where(live > 0.0, load(record, 0) * (-1 / len(weights.center)), 0.0)
             store(state, _LIVE, live)
@@ -237,8 +237,9 @@ def finish(
             _fade(tiles, weights, plan, extent(probs, start + LANES))
             store(state, _NOVELTY, where(live > 0.0, novelty, math.inf))
             transfer(probs, start, tiles.density, False)
-            for lane in range(count):
-                labels[uintp(start + lane)] = state[_LABEL, lane]
+            chosen, own = state[_LABEL], labels[start : start + count]
+            for lane in range(len(own)):
+                own[lane] = chosen[lane]
             for row in range(len(summaries)):
                 if count == LANES:
                     store_at(summaries[row], start, load(state, _CONFIDENCE + row))

@@ -17,6 +17,7 @@ from numba.extending import lower_builtin, lower_cast, models, register_model
 __all__ = [
     "BLOCK",
     "LANES",
+    "WIDE_BLOCK",
     "across",
     "add_block",
     "claim",
@@ -40,9 +41,10 @@ if _TARGET is None:
     _TARGET = binding.get_host_cpu_features().flatten()
 # Four independent registers hide an operation's latency and leave room for the operands.
 LANES = 64 if "+avx512f" in _TARGET else 32 if "+avx" in _TARGET else 16
-BLOCK = 8
+BLOCK, WIDE_BLOCK = 8, max(LANES // 4, 8)  # sides of the squares that are transposed in registers
 
 intrinsic: Any = extending.intrinsic  # Its stubs count the typing context as an argument.
+literal_intrinsic = intrinsic(prefer_literal=True)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
@@ -229,36 +231,38 @@ def _plus(builder: Any, at: Any, by: int) -> Any:
 
 
 def _transpose(builder: Any, sources: list[Any], targets: list[Any]) -> None:
-    half, order = BLOCK // 2, ir.VectorType(ir.IntType(32), BLOCK)
-    zips = [order([at + k // 2 + k % 2 * BLOCK for k in range(BLOCK)]) for at in (0, half)]
-    rows = [builder.load(source, align=4) for source in sources]
-    for _ in range(BLOCK.bit_length() - 1):  # log₂(BLOCK) perfect shuffles make a transpose.
+    side = len(sources)
+    half, order = side // 2, ir.VectorType(ir.IntType(32), side)
+    row = ir.VectorType(ir.FloatType(), side).as_pointer()
+    zips = [order([at + k // 2 + k % 2 * side for k in range(side)]) for at in (0, half)]
+    rows = [builder.load(builder.bitcast(source, row), align=4) for source in sources]
+    for _ in range(side.bit_length() - 1):  # log₂(side) perfect shuffles make a transpose.
         rows = [builder.shuffle_vector(*rows[k::half], z) for k in range(half) for z in zips]
     for column, target in zip(rows, targets, strict=True):
-        builder.store(column, target, align=4)
+        builder.store(column, builder.bitcast(target, row), align=4)
 
 
-@intrinsic
-def transpose_block(_: Any, source: Any, target: Any, i: Any, j: Any) -> Any:
-    """Copy the BLOCK × BLOCK square at (i, j) from contiguous rows to contiguous columns."""
+@literal_intrinsic
+def transpose_block(_: Any, source: Any, target: Any, i: Any, j: Any, side: Any) -> Any:
+    """Copy the square at (i, j) from contiguous rows to contiguous columns."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        down = [[_plus(builder, args[2], k), args[3]] for k in range(BLOCK)]
-        along = [[args[2], _plus(builder, args[3], k)] for k in range(BLOCK)]
+        down = [[_plus(builder, args[2], k), args[3]] for k in range(side.literal_value)]
+        along = [[args[2], _plus(builder, args[3], k)] for k in range(side.literal_value)]
         sources = [_address(context, builder, source, args[0], at, _BLOCK) for at in down]
         targets = [_address(context, builder, target, args[1], at, _BLOCK) for at in along]
         _transpose(builder, sources, targets)
 
-    return types.void(source, target, types.intp, types.intp), emit
+    return types.void(source, target, types.intp, types.intp, side), emit
 
 
-@intrinsic
-def gather_block(_: Any, table: Any, index: Any, tile: Any, lane: Any, row: Any) -> Any:
-    """tile[row + j, lane + i] = table[index[lane + i], row + j], for i and j below BLOCK."""
+@literal_intrinsic
+def gather_block(_: Any, table: Any, index: Any, tile: Any, lane: Any, row: Any, side: Any) -> Any:
+    """tile[row + j, lane + i] = table[index[lane + i], row + j], for i and j below `side`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         sources, targets = [], []
-        for k in range(BLOCK):
+        for k in range(side.literal_value):
             at = [_plus(builder, args[3], k)]
             chosen = builder.load(_address(context, builder, index, args[1], at, cgutils.intp_t))
             sources.append(_address(context, builder, table, args[0], [chosen, args[4]], _BLOCK))
@@ -266,7 +270,7 @@ def gather_block(_: Any, table: Any, index: Any, tile: Any, lane: Any, row: Any)
             targets.append(_address(context, builder, tile, args[2], at, _BLOCK))
         _transpose(builder, sources, targets)
 
-    return types.void(table, index, tile, types.intp, types.intp), emit
+    return types.void(table, index, tile, types.intp, types.intp, side), emit
 
 
 @intrinsic

@@ -23,7 +23,7 @@ __all__ = ["allocate", "compiled", "floats", "fresh", "run"]
 _FEW_POINTS = 1024  # not worth waking a thread for
 _HUGE_PAGE = 1 << 21
 
-compiled: dict[Callable[..., None], Any] = {}
+compiled: dict[Callable[..., None], Any] = {}  # Numba's results of compilation
 
 
 def floats(tensor: Tensor) -> np.ndarray:
@@ -62,7 +62,7 @@ def run(body: Callable[..., None], points: int, scratch: Callable[[], Any], *giv
     if body not in compiled:
         compiled[body] = _compile(body, (counter, scratch(), *given))
     # The entry point skips Numba's type dispatch, which every thread would do under the GIL.
-    kernel = next(iter(compiled[body].overloads.values())).entry_point
+    kernel = compiled[body].entry_point
 
     def work() -> None:
         kernel(counter, scratch(), *given)
@@ -94,4 +94,4 @@ def _compile(body: Callable[..., None], example: tuple[Any, ...]) -> Any:
             kernel.compile(signature)
         if not kernel.overloads:
             kernel = njit(signature, nogil=True, **OPTIONS)(body)
-    return kernel
+    return kernel.overloads[signature]

@@ -158,43 +158,45 @@ def _score_shortlists(model: Any, tiles: Any, records: Any, real: Any, size: int
 
 
 @inline
-def _conflict(tiles: Any, probs: Any, record: Any, plan: Any) -> Any:
-    """Σ p·(max d − d), where p is 0 for a class with no statistics."""
+def _conflict(density: Any, probs: Any, record: Any, plan: Any) -> Any:
+    """Σ p·(max d − d), with p = 0 for a class with no statistics. A shortlist uses density up."""
     size, top, total, rest = plan.shortlist, load(record, 0), splat(0.0), splat(0.0)
     for c in range(len(plan.present)):
         rest += load(probs, c)
         if plan.present[c] and not size:
-            total += load(probs, c) * (top - load(tiles.density, c))
+            total += load(probs, c) * (top - load(density, c))
     widest = splat(0.0)
     for place in range(size):
         for lane in range(LANES):
-            tiles.density[0, lane] = probs[uintp(intp(record[HEADER + place, lane])), lane]
-        share, gap = load(tiles.density, 0), top - load(record, HEADER + size + place)
+            density[0, lane] = probs[uintp(intp(record[HEADER + place, lane])), lane]
+        share, gap = load(density, 0), top - load(record, HEADER + size + place)
         total, rest, widest = total + share * gap, rest - share, maximum(gap, widest)
     return total + maximum(rest, 0.0) * widest
 
 
 @inline
-def one_scan(scans: Any, start: int, count: int) -> bool:
-    """Whether these points all belong to one scan."""
-    ids, differs = scans[0][start : start + count], 0
-    for i in range(len(ids)):
-        differs |= ids[i] ^ ids[0]
-    return differs == 0 and scan_of(scans, start) == scan_of(scans, start + count - 1)
+def one_scan(scans: Any, start: int, count: int) -> int:
+    """The scan that these points all belong to, or −1."""
+    (ids, length), differs = scans, 0
+    scan = scan_of(scans, start)
+    for i in range(start, start + count if len(ids) else 0):
+        differs |= ids[uintp(i)] ^ scan
+    return scan if differs == 0 and (len(ids) > 0 or start + count <= (scan + 1) * length) else -1
 
 
 @step
-def _add_up(tile: Any, weights: Any, scans: Any, start: int, count: int, sums: Any) -> None:
-    """sums[scan, row] += tile[row]·weights, for each point's scan."""
-    if one_scan(scans, start, count):
-        total, weight = sums[scan_of(scans, start)], load_at(weights, 0)
+def _add_up(tile: Any, weights: Any, scans: Any, points: Any, sums: Any, first: int) -> None:
+    """sums[scan, first + row] += tile[row]·weights, for each point's scan."""
+    start, count, scan = points
+    if scan >= 0:
+        weight = load_at(weights, 0)
         for row in range(len(tile)):
-            total[row] += across(load(tile, row) * weight)
+            sums[uintp(scan), uintp(first + row)] += across(load(tile, row) * weight)
     else:
         for lane in range(count):
             total = sums[scan_of(scans, start + lane)]
             for row in range(len(tile)):
-                total[row] += tile[row, lane] * weights[lane]
+                total[uintp(first + row)] += tile[row, lane] * weights[lane]
 
 
 def measure(
@@ -215,6 +217,7 @@ def measure(
     points, records = features.shape[0] * features.shape[2], out[0]
     (span, dims, _), classes, size = tiles.z.shape, len(plan.present), plan.shortlist
     x, summary = tiles.x[: features.shape[1]], tiles.summary
+    following = logits if len(logits) else density
     while True:
         first = claim(counter, span * LANES)
         if first >= points:
@@ -226,7 +229,7 @@ def measure(
                 values[start : start + LANES] = 0
                 continue
             transfer(features, start, x, True)
-            upcoming = extent(features, start + LANES), extent(logits, start)
+            upcoming = extent(features, start + LANES), extent(following, start)
             nan = whiten(model, x, z, upcoming if size else NOTHING)
             store_at(real, start, where(nan == 0.0, load_at(real, start), 0.0))
             if plan.corrected and classes <= dims:
@@ -274,17 +277,13 @@ def measure(
                 store(summary, 0, near * covered)
                 store(summary, 1, where(live > 0.0, level * covered, 0.0))
                 store(summary, 2, live)
-                store(summary, 3, splat(0.0))
-                store(summary, 4, near)
+                conflict, most = splat(0.0), plan.constants.most_conflict
                 if len(logits):
-                    conflict = _conflict(tiles, tiles.probs[t], record, plan)
-                    most = plan.constants.most_conflict
-                    store(
-                        summary,
-                        3,
-                        where(live > 0.0, where(conflict < most, conflict, splat(most)), 0.0),
-                    )
+                    conflict = _conflict(tiles.density, tiles.probs[t], record, plan)
+                store(summary, 3, where(live > 0.0, where(conflict < most, conflict, most), 0.0))
+                store(summary, 4, near)
                 count, sums = min(LANES, points - start), tiles.sums
-                _add_up(tiles.z[t], summary[0], scans, start, count, sums[:, :dims])
-                _add_up(tiles.probs[t, :classes], summary[4], scans, start, count, sums[:, dims:])
-                _add_up(summary[:4], summary[2], scans, start, count, sums[:, dims + classes :])
+                run = start, count, one_scan(scans, start, count)
+                _add_up(tiles.z[t], summary[0], scans, run, sums, 0)
+                _add_up(tiles.probs[t, :classes], summary[4], scans, run, sums, dims)
+                _add_up(summary[:4], summary[2], scans, run, sums, dims + classes)

@@ -99,20 +99,8 @@ def predict(
         return _FinishTiles._make([*tiles, np.empty(LANES, np.int64)])
 
     known = weights, plan
-    run(
-        measure,
-        count,
-        first_tiles,
-        model,
-        *known,
-        x,
-        given,
-        scans,
-        real,
-        probs,
-        values,
-        (records,),
-    )
+    inputs = x, given, scans, real
+    run(measure, count, first_tiles, model, *known, *inputs, probs, values, (records,))
     judged = np.empty((points.num_scans, 3), np.float32)
     run(judge, len(judged), int, weights, constants, sum(sums[1:], sums[0]), judged)
     around = values, np.empty((0, 0), np.int64)

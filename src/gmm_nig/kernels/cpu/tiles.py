@@ -8,6 +8,7 @@ from numba import intp, njit, uintp
 from .lanes import (
     BLOCK,
     LANES,
+    WIDE_BLOCK,
     gather_block,
     load,
     maximum,
@@ -98,10 +99,18 @@ def _copy(source: Any, target: Any) -> None:
         return
     if source.strides[0] == 4 and target.strides[1] == 4:
         source, target, rows, points = source.T, target.T, points, rows
-    if source.strides[1] == target.strides[0] == 4 and min(rows, points) >= BLOCK:
+    turned = source.strides[1] == target.strides[0] == 4
+    if turned and min(rows, points) >= WIDE_BLOCK:
+        for i in range(0, rows, WIDE_BLOCK):
+            for j in range(0, points, WIDE_BLOCK):  # The last block overlaps the one before it.
+                down, along = min(i, rows - WIDE_BLOCK), min(j, points - WIDE_BLOCK)
+                transpose_block(source, target, down, along, WIDE_BLOCK)
+    elif turned and min(rows, points) >= BLOCK:
         for i in range(0, rows, BLOCK):
-            for j in range(0, points, BLOCK):  # The last block overlaps the one before it.
-                transpose_block(source, target, min(i, rows - BLOCK), min(j, points - BLOCK))
+            for j in range(0, points, BLOCK):
+                transpose_block(
+                    source, target, min(i, rows - BLOCK), min(j, points - BLOCK), BLOCK
+                )
     else:
         for i in range(rows):
             for j in range(points):
@@ -127,9 +136,12 @@ def transfer(array: Any, start: int, tile: Any, read: bool) -> None:
 @step
 def gather(table: Any, index: Any, tile: Any) -> None:
     """tile[:, lane] = table[index[lane]], for a table whose width is a multiple of BLOCK."""
-    for lane in range(0, LANES, BLOCK):
-        for row in range(0, table.shape[1], BLOCK):
-            gather_block(table, index, tile, lane, row)
+    whole = table.shape[1] // WIDE_BLOCK * WIDE_BLOCK
+    for lane in range(0, LANES, WIDE_BLOCK):
+        for row in range(0, whole, WIDE_BLOCK):
+            gather_block(table, index, tile, lane, row, WIDE_BLOCK)
+    for lane in range(0, LANES if whole < table.shape[1] else 0, BLOCK):
+        gather_block(table, index, tile, lane, whole, BLOCK)
 
 
 @inline
@@ -207,6 +219,12 @@ def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
     return twos * _LN2 + _log1p_small(product - 1.0)
 
 
+@inline
+def _factor(z: Any, mean: Any, variance: Any, d: int) -> Any:
+    gap = load(z, d) - mean[d]
+    return gap * gap + variance[d]
+
+
 @step
 def score(model: Any, z: Any, scores: Any, begin: int, upcoming: Any) -> None:
     """offset − exponent·log Π(1 + t²), with t = (z − μ)·w, of the components from `begin` on.
@@ -226,9 +244,13 @@ def score(model: Any, z: Any, scores: Any, begin: int, upcoming: Any) -> None:
             dims = range(first, first + uintp(min(GROUP, len(z) - group * GROUP)))
             if heavy_tailed:  # Π(1 + t²) = Π w² · Π((z − μ)² + 1/w²): three operations a term.
                 product *= model.lead[m, group]
-                for d in dims:
-                    gap = load(z, d) - mean[d]
-                    product *= gap * gap + variance[d]
+                if (group + 1) * GROUP <= len(z):  # A loop of fixed length is unrolled.
+                    for k in range(0, GROUP, 2):
+                        one = _factor(z, mean, variance, first + uintp(k))
+                        product *= one * _factor(z, mean, variance, first + uintp(k + 1))
+                else:
+                    for d in dims:
+                        product *= _factor(z, mean, variance, d)
             else:  # q = Π(1 + t²) − 1 keeps the tiny t² that a large ν multiplies back up.
                 q = splat(0.0)
                 for d in dims:
@@ -267,11 +289,15 @@ def score_classes(model: Any, z: Any, scores: Any, out: Any, begin: int, upcomin
     components = len(scores) // len(out)
     score(model, z, scores, begin * components, upcoming)
     for c in range(len(out)):
-        if components == 1:
-            store(out, c, load(scores, c))
-        else:
-            top, total = logsumexp(scores, c * components, components)
-            store(out, c, top + log(total))
+        top, total = load(scores, c * components), splat(1.0)
+        for row in range(c * components + 1, (c + 1) * components):  # One exp fewer than rows.
+            other = load(scores, row)
+            ratio = exp(0.0 - absolute(other - top))
+            top, total = (
+                maximum(other, top),
+                where(other > top, total * ratio + 1.0, total + ratio),
+            )
+        store(out, c, top + log(total) if components > 1 else top)
 
 
 @inline

@@ -31,7 +31,7 @@ def judge(
 ):  # fmt: skip
     """Each scan's verdict, (G, 3), from a program of its own."""
     scan = tl.program_id(0).to(tl.int64)
-    sums += scan * (D + C + 3)
+    sums += scan * (D + C + 4)
     near, squares = tl.load(sums + D + C).to(tl.float32), tl.zeros((ROWS,), tl.float32)
     for start in range(0, D, ROWS):
         d = start + tl.arange(0, ROWS)
@@ -42,12 +42,11 @@ def judge(
             residual -= tl.sum(tl.load(sums + D + c, c < C, 0.0)[:, None] * block, 0)
         gap = residual.to(tl.float32) / tl.maximum(near, 1.0) - tl.load(center + d, d < D, 0.0)
         squares += gap * gap
-    level, size = (
-        tl.load(sums + D + C + 1).to(tl.float32),
-        tl.load(sums + D + C + 2).to(tl.float32),
-    )
+    level = tl.load(sums + D + C + 1).to(tl.float32)
+    size = tl.load(sums + D + C + 2).to(tl.float32)
+    conflict = tl.load(sums + D + C + 3).to(tl.float32)
     share, excess, drift = _verdict(
-        tl.sum(squares) / D, near, level, size,
+        tl.sum(squares) / D, near, level, size, conflict,
         tl.load(validated), limits, strengths, usual, deviation,
         least_shift, noise, gate_slope,
     )  # fmt: skip

@@ -151,6 +151,7 @@ def _write_shortlisted(
     for place in range(SHORT):
         label, density = _shortlisted(scores, chosen, place, K, SPARSE)
         tl.store(out + label.to(tl.int64) * stride, density, inside)
+    tl.debug_barrier()
     return top
 
 
@@ -191,13 +192,13 @@ def measure(
     records, values, sums, scans, mask,
     origin, matrix, mean, inverse_scale, exponent, offset,
     valid, known, correction, typical, spread, far,
-    scratch, room, count, size, run, num_scans,
+    scratch, room, count, size, run, num_scans, most_conflict: tl.constexpr,
     F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
     MODELLED: tl.constexpr, SHORT: tl.constexpr, SPARSE: tl.constexpr,
 ):  # fmt: skip
-    """Each scan's sums, (G, D + C + 3): z and p over its near points; their number, ℓ·n and n."""
+    """Each scan's sums, (G, D + C + 4): z and p over near points; their number, ℓ·n, n, k·n."""
     M: tl.constexpr = SHORT * K if SPARSE else C * K
-    WIDTH: tl.constexpr = D + C + 3
+    WIDTH: tl.constexpr = D + C + 4
     z, scores = tiles_of(scratch, room, D)
     chosen, down = scores + (M + ROWS - 1) // ROWS * ROWS * POINTS, count.to(tl.int64)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
@@ -223,7 +224,8 @@ def measure(
             _write_values(row, inside, own, logits_r, live, top, log_total, valid, C)
 
         u = (surprise - tl.load(typical)) / tl.load(spread)
-        near, covered = live & (u < tl.load(far)), tl.zeros((POINTS,), tl.float32)
+        near = live & (u < tl.load(far))
+        covered, conflict = tl.zeros((POINTS,), tl.float32), tl.zeros((POINTS,), tl.float32)
         scan = scan_of(scans, tl.minimum(n, count - 1), n >= 0, run, num_scans)
         for first in range(0, C, ROWS):
             c, block = first + tl.arange(0, ROWS), tl.zeros((ROWS, POINTS), tl.float32)
@@ -234,6 +236,8 @@ def measure(
             present = classes_of(valid, known, c, C, MODELLED)[1]
             p = _softmax(own, logits_r, live, top, log_total, c, present, C)
             covered += tl.sum(p, 0)
+            if MODELLED:
+                conflict += tl.sum(p * (best[None, :] - read(out, probs_r, c, C, live)), 0)
             _add_up(sums + D, scan, live, c, C, tl.where(near[None, :], p, 0.0), WIDTH)
         weight = tl.where(near, covered, 0.0)[None, :]
         for first in range(0, D, ROWS):
@@ -241,5 +245,6 @@ def measure(
             _add_up(sums, scan, live, d, D, tl.load(rows(z, d)) * weight, WIDTH)
         i, level = tl.arange(0, 4), tl.minimum(tl.maximum(u, -1.0), 1.0) * covered
         counts = tl.where(i[:, None] == 1, level[None, :], live.to(tl.float32)[None, :])
-        _add_up(sums + D + C, scan, live, i, 3, tl.where(i[:, None] == 0, weight, counts), WIDTH)
+        counts = tl.where(i[:, None] == 3, tl.minimum(conflict, most_conflict)[None, :], counts)
+        _add_up(sums + D + C, scan, live, i, 4, tl.where(i[:, None] == 0, weight, counts), WIDTH)
         tl.debug_barrier()

@@ -42,7 +42,7 @@ def predict(
         ),
         records=probs.new_empty(HEADER.value + classes, count),
         values=probs.new_empty(count, classes + 2) if surrounded else None,
-        sums=probs.new_zeros(points.num_scans, dims + classes + 3, dtype=torch.float64),
+        sums=probs.new_zeros(points.num_scans, dims + classes + 4, dtype=torch.float64),
         judged=probs.new_empty(points.num_scans, 3),
         SCALES=len(weights.context_weight),
         CLASSES=1 << (classes - 1).bit_length(),
