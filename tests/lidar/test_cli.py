@@ -51,6 +51,8 @@ def test_train_evaluate_predict(streets, tmp_path):
         run(*train)
     with pytest.raises(ValueError, match="--overwrite"):
         run("evaluate", tmp_path, "--data", streets, "--report", tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="is a folder"):
+        run("evaluate", tmp_path, "--data", streets, "--report", tmp_path, "--overwrite")
     assert (tmp_path / "model.pt").read_bytes() == before
 
 

@@ -1,5 +1,3 @@
-from collections import namedtuple
-
 import laspy
 import numpy as np
 import pytest
@@ -8,6 +6,7 @@ import trimesh
 
 from gmm_nig import Prediction, entropy
 from gmm_nig.lidar import read_points, write_prediction
+from gmm_nig.prediction import ClassesLast
 
 KINDS = "npz", "ply", "las", "laz"
 SCORES = "confidence", "entropy", "novelty"
@@ -48,13 +47,12 @@ def test_map_coordinates_and_many_classes_survive(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_field_that_is_present_is_written(kind, tmp_path):
-    fields = predicted(2, 5, 3, 4)._asdict() | {"margin": torch.rand(2, 3, 4), "absent": None}
-    out, points = namedtuple("Later", fields)(**fields), torch.rand(2, 4, 3, 4)
+    out, points = predicted(2, 5, 3, 4)._replace(trust=torch.rand(2, 3, 4)), torch.rand(2, 4, 3, 4)
     write_prediction(path := tmp_path / f"a.{kind}", points, out, classes="abcde")
     xyz, got = opened(path)
     np.testing.assert_allclose(xyz[13], points[1, :3, 0, 1], atol=1e-4)
-    assert np.array_equal(got["margin"], out.margin.flatten())
-    assert "absent" not in got
+    assert np.array_equal(got["trust"], out.trust.flatten())
+    assert "drift" not in got
     if kind == "npz":
         assert np.array_equal(got["probs"][13], out.probs[1, :, 0, 1])
         assert got["classes"].tolist() == list("abcde")
@@ -82,4 +80,15 @@ def test_mistakes_write_nothing(tmp_path):
         write_prediction(tmp_path / "a.ply", torch.rand(8, 3), predicted(9, 2))
     with pytest.raises(ValueError, match=r"ends in \.npz"):
         write_prediction(tmp_path / "a.obj", torch.rand(9, 3), predicted(9, 2))
+    with pytest.raises(ValueError, match=r"#rrggbb.*'red'"):
+        write_prediction(tmp_path / "a.ply", torch.rand(9, 3), predicted(9, 2), colours=["red"])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_batch_of_tokens_is_written_point_by_point(tmp_path):
+    out, points = predicted(2, 3, 3), torch.rand(2, 3, 3)
+    tokens = ClassesLast._make(out._replace(probs=out.probs.mT))
+    write_prediction(tmp_path / "a.npz", points, tokens)
+    xyz, fields = opened(tmp_path / "a.npz")
+    assert np.array_equal(xyz, points.view(6, 3))
+    assert np.array_equal(fields["probs"], out.flat().probs)

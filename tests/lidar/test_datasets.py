@@ -177,4 +177,4 @@ def test_real_files(real_data):
     with pytest.raises(ValueError, match="0 to 255, expected 0 to 1"):
         find_scans(real_data / "wads")[0].points()
     with pytest.raises(ValueError, match="5 floats a point"):
-        find_scans(real_data / "nuscenes", benchmark=SEMANTICKITTI)[0].points()
+        read_points(sweeps[0].path)

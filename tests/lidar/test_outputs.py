@@ -65,6 +65,13 @@ def test_nuscenes_skips_absent_classes(tiny, sweeps):
     assert result["count"] == 66
 
 
+def test_a_model_predicts_the_sweeps_of_another_dataset(segmenter, sweeps, tmp_path):
+    (scan,) = find_scans(tmp_path, benchmark=segmenter.config.benchmark)
+    assert torch.equal(scan.points(), sweeps[0].points())
+    (file,), _ = write_predictions(segmenter, [scan], tmp_path / "out", ["npz"])
+    assert len(np.load(file)["labels"]) == 99
+
+
 def test_every_format_holds_the_prediction(segmenter, streets, tmp_path):
     (scan,) = find_scans(streets, "08")
     write_predictions(segmenter, [scan], tmp_path, ["npz", "ply", "submission"])

@@ -123,6 +123,9 @@ def test_mistakes_are_named(uq):
         uq.evaluate(iter([]))
     with pytest.raises(ValueError, match="3 class_names, received 2"):
         uq.evaluate(scans(1), class_names=["a", "b"])
+    with pytest.raises(ValueError, match="3 class_names, received 2"):
+        uq.evaluate(scans(1), class_names={1: "a", 2: "b", 3: "c"})
+    assert uq.evaluate(scans(1), class_names={2: "c", 0: "a", 1: "b"}).class_names == list("abc")
     with pytest.raises(gmm_nig.NotFittedError):
         gmm_nig.wrap(mlp()).evaluate(scans(1))
 
@@ -173,6 +176,14 @@ def test_a_converted_model_is_left_as_it_was():
     assert report.scores["GMM-NIG"]["accuracy"] > 0.8
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_added_class_is_scored(uq):
+    uq, (x, labels) = copy.deepcopy(uq), blobs(300, seed=30)
+    gmm_nig.add_class(uq, [(x + 9, labels == 0)])
+    report = uq.evaluate([(x, labels), (x[labels == 0] + 9, labels[labels == 0] + C)])
+    assert report.scores["GMM-NIG"]["iou"][C] > 0.5
+    assert "added classes" in str(report)
 
 
 def test_a_model_with_no_logits_has_no_baseline():

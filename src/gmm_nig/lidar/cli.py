@@ -157,7 +157,7 @@ def evaluate(
     scans: Sequence[Scan] = find_scans(
         data, split, usual="val", benchmark=benchmark, intensity_scale=intensity_scale
     )
-    if scans[0].benchmark.name != benchmark.name:
+    if scans[0].benchmark.name != benchmark.name and any(scan.label_path for scan in scans):
         raise ValueError(
             f"{data} has the classes of {scans[0].benchmark.name}, and the model those of "
             f"{benchmark.name}; it can predict these scans, but cannot be scored on them"
@@ -168,6 +168,8 @@ def evaluate(
         # Named by its inputs, so that it replaces nothing but its own earlier copy.
         name = digest(asdict(config), own, fingerprint(scans), knn)
         report = (run if run.is_dir() else run.parent) / f"report-{name}.html"
+    elif report.is_dir():
+        raise ValueError(f"{report} is a folder; name the page, such as {report / 'report.html'}")
     elif not overwrite:
         refuse_existing(report)
     page, result = evaluation.assess(segmenter, scans, refine=knn)

@@ -1,5 +1,6 @@
 """Any prediction with its points, as a file that point cloud viewers or NumPy open."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,29 +40,33 @@ def write_prediction(
 
     Arguments:
         path: Ends in .ply, .las, .laz or .npz. Only the last holds ``probs`` and ``classes``.
-        points: x, y, z and optionally intensity: (N, 3 or 4), or (B, 3 or 4, *) for a grid.
+        points: x, y, z and optionally intensity: (N, 3 or 4), or for a batch laid out as
+            ``probs`` is, such as (B, 3 or 4, H, W).
         classes, colours: Each label's name, and its colour as "#rrggbb".
     """
     path = Path(path)
     if (kind := path.suffix.lower()[1:]) not in CLOUD_FORMATS:
         raise ValueError(f"expected a name that ends in .{', .'.join(CLOUD_FORMATS)}, got {path}")
     points = points if isinstance(points, Tensor) else torch.from_numpy(np.array(points))
+    if odd := [colour for colour in colours if not re.fullmatch("#[0-9a-fA-F]{6}", str(colour))]:
+        raise ValueError(f'expected colours as "#rrggbb", got {odd[0]!r}')
     shape = prediction.labels.shape
-    if points.shape[:1] + points.shape[2:] != shape or points.shape[1:2] not in ((3,), (4,)):
+    axis = prediction.class_axis % (len(shape) + 1)
+    wanted = [(*shape[:axis], width, *shape[axis:]) for width in (3, 4)]
+    if points.shape not in wanted:
         raise ValueError(
-            f"expected points of shape {(*shape[:1], 3, *shape[1:])}, or with intensity as a "
-            f"fourth value, got {tuple(points.shape)}; prediction.take(index) goes from voxels "
-            "or pixels to points"
+            f"expected points of shape {wanted[0]}, or with intensity as a fourth value, got "
+            f"{tuple(points.shape)}; prediction.take(index) goes from voxels or pixels to points"
         )
     scores, vectors = {}, {}
     for name, field in prediction._asdict().items():
         if isinstance(field, Tensor) and name != "labels":
             if field.shape == shape:
                 scores[name] = _floats(field.flatten())
-            elif field.ndim > 1 and field.shape[:1] + field.shape[2:] == shape:
-                vectors[name] = _rows(field)
+            elif field.ndim == len(shape) + 1:
+                vectors[name] = _rows(field, axis)
     labels = prediction.labels.flatten().cpu().numpy()
-    cloud = _Cloud(_rows(points), labels, scores, vectors, _paint(labels, colours), classes)
+    cloud = _Cloud(_rows(points, axis), labels, scores, vectors, _paint(labels, colours), classes)
     with replacing(path) as file:
         CLOUD_FORMATS[kind](file, cloud)
 
@@ -72,8 +77,8 @@ def _floats(values: Tensor) -> np.ndarray:
     return (values.double() if values.element_size() > 4 else values.float()).numpy()
 
 
-def _rows(values: Tensor) -> np.ndarray:
-    return _floats(values.movedim(1, -1).flatten(0, -2))
+def _rows(values: Tensor, axis: int) -> np.ndarray:
+    return _floats(values.movedim(axis, -1).flatten(0, -2))
 
 
 def _paint(labels: np.ndarray, colours: Sequence[str]) -> np.ndarray:

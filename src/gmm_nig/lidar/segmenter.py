@@ -84,7 +84,9 @@ class Segmenter(nn.Module):
         """
         path = Path(path, CHECKPOINT) if Path(path).is_dir() else Path(path)
         if not path.is_file():
-            raise ValueError(f"{path} does not exist; `gmm-nig train` writes it when it finishes")
+            other = next(path.parent.glob(f"*-{CHECKPOINT}"), None)  # the demo's
+            remedy = f"name {other}" if other else "`gmm-nig train` writes it when it finishes"
+            raise ValueError(f"{path} does not exist; {remedy}")
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
             version = saved["format"]

@@ -97,7 +97,8 @@ class Collector:
         if not any(row.points for row in rows):
             raise ValueError(
                 f"Expected points to evaluate, received {len(rows)} scans with none. Check the "
-                "mask, and that the loader is not a generator that has been used up."
+                "mask, that the model's output is finite, and that the loader is not a generator "
+                "that has been used up."
             )
         labelled = any(not math.isnan(row.accuracy) for row in rows)
         scores = {title: scorer.result() for title, scorer in self.scorers.items() if labelled}

@@ -1,6 +1,6 @@
 """A report on any model that has a head, from the batches of a loader."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,8 @@ def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = N
     uq.check()
     head, ranks, given = uq.head, reader.ranks, [None]
     names = [f"class {c}" for c in range(head.num_classes)] if class_names is None else class_names
+    if isinstance(names, Mapping):  # such as a Hugging Face config's id2label
+        names = [names[c] for c in range(head.num_classes) if c in names]
     if isinstance(names, str) or len(names) != head.num_classes:
         raise ValueError(
             f"Expected a list of {head.num_classes} class_names, received {len(names)}. Name "
@@ -45,10 +47,11 @@ def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = N
         return result
 
     titles = [*temperatures(head), OURS]
-    collector = Collector(titles, [names[c] for c in range(len(names))], head.ignore_index, ranks)
-    rank, broken = f" of rank {ranks.rank}" * (ranks.size > 1), 0
+    collector = Collector(titles, names, head.ignore_index, ranks)
+    rank, broken, added = f" of rank {ranks.rank}" * (ranks.size > 1), 0, False
     for batch in replace(reader, run=run):
-        mask = batch.layout.mask
+        mask, own = batch.layout.mask, batch.observed.logits
+        added = own is not None and own.shape[1] < head.num_classes
         broken += int((~batch.real if mask is None else mask & ~batch.real).sum())
         scans = _images(uq, batch, given[0]) if _is_image(batch) else _lists(head, batch)
         for scan in scans:
@@ -56,6 +59,8 @@ def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = N
     report = collector.report()
     if broken := int(ranks.total(torch.tensor([broken]))[0]):
         report.notes.append(f"Left out {broken:,} points whose features or logits are not finite.")
+    if added:
+        report.notes.append("The baselines take the added classes' logits from our density.")
     return report
 
 

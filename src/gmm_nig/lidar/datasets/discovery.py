@@ -40,7 +40,7 @@ def find_scans(
         split: "all", or a comma-separated list of official splits (train, val, test), sequences,
             scenes or single scans: "train", "08,09", "scene-0103", "08/000004".
         usual: The split to take when none is asked for, if path has it; otherwise all scans.
-        benchmark: The format. By default `.pcd.bin` files are nuScenes and others SemanticKITTI.
+        benchmark: The format, by default SemanticKITTI's. `.pcd.bin` files are always nuScenes'.
         classes: What ``read_classes`` returned, in place of the benchmark's own.
         intensity_scale: The stored intensity that means 1, if not the benchmark's: 255 for WADS.
     """
@@ -86,7 +86,7 @@ def _from_files(path: Path, benchmark: Benchmark | None) -> Iterator[Scan]:
     stems = Counter((file.parent, _stem(file).casefold()) for file in files)
     for file in files:
         sweep = file.name.lower().endswith(".pcd.bin")
-        kind, stem = benchmark or (NUSCENES if sweep else SEMANTICKITTI), _stem(file)
+        kind, stem = NUSCENES if sweep else benchmark or SEMANTICKITTI, _stem(file)
         home = file.parents[1] if file.parent.name in ("velodyne", "sweeps") else file.parent
         ending = "_lidarseg.bin" if kind.name == NUSCENES.name else ".label"
         places = (
