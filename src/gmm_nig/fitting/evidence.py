@@ -83,7 +83,7 @@ def fit_evidence(
             warnings.warn(cause[0], stacklevel=2)
             notes.append(cause[0])
             fits &= cause[1]
-    scales, logits = base.clone(), problem.scaled(base[slots])
+    scales, logits = base[:, None].repeat(1, len(present)), problem.scaled(base[slots])
     evidence.correction.zero_()
     evidence.bias.copy_(evidence.log_frequency * alone)
     if fits:
@@ -94,9 +94,11 @@ def fit_evidence(
         offered = not alone, config.class_biases, config.correction
         if off := [p for p, s, o in zip(_PARTS, shares, offered, strict=True) if o and s < 0.05]:
             notes.append(f"Left off, since it did not help held-out data: {'; '.join(off)}.")
-    evidence.model_weight.fill_(scales[0])
-    evidence.density_weight.fill_(scales[1] * config.density)
-    evidence.context_weight.copy_(scales[2:])
+    evidence.model_weight.copy_(scales[0])
+    evidence.density_weight.copy_(
+        scales[1] * config.density * (scales[1].max() > 1e-4 * evidence.alone)
+    )
+    evidence.context_weight.copy_(scales[2:, 0])
     after = probabilities(logits)
     return HeldOut(labels, weights, fold, probs | {"after": after / after.sum(1, True)}), notes
 

@@ -129,8 +129,8 @@ def _fit_points(sample: Sample, crossfit: CrossFit, readout: Readout) -> Summary
         evidence, data = readout.evidence, (points.labels, weights, fold)
         fitted = fit_evidence(evidence, terms, data, present, readout.config, sample.traits[2])
         summary.held_out, summary.notes = fitted
-        summary.density_weight = float(evidence.density_weight[0])
-        summary.host_weight = float(evidence.model_weight[0])
+        summary.density_weight = float(evidence.density_weight.median())
+        summary.host_weight = float(evidence.model_weight.median())
     return summary
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 __all__ = ["Problem", "Validated", "Weights", "fit_weights", "minimise", "temperature", "validate"]
 
-_BIAS_RIDGE, _CORRECTION_RIDGE = 1e-3, 0.05
+_CLASS_RIDGE, _CORRECTION_RIDGE = 3e-4, 0.05
 _MISLABELLED = 1e-3  # caps one point's loss, so that a few outliers cannot flatten the rest
 
 
 class Weights(NamedTuple):
-    """logits = Σ_t terms[t]·scales[t] + bias + correction·z: (T,), (C,) and (C, D)."""
+    """logits = Σ_t terms[t]·scales[t] + bias + correction·z: (T, C), (C,) and (C, D)."""
 
     scales: Tensor
     bias: Tensor
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
 
     def parts(self, weights: Weights) -> list[Tensor]:
         """The three summands of the logits, (C, N) or (C, 1)."""
-        scaled = (weights.scales @ self.terms.flatten(1)).view(self.terms.shape[1:])
+        scaled = (weights.scales.T.unsqueeze(1) @ self.terms.transpose(0, 1))[:, 0]
         return [scaled, weights.bias.unsqueeze(1), weights.correction @ self.z]
 
     def scaled(self, scales: Tensor) -> Tensor:
@@ -101,7 +101,10 @@ def temperature(problem: Problem, logits: Tensor) -> Tensor:
 
 
 def fit_weights(problem: Problem, start: Tensor, class_biases: bool) -> Weights:
-    """From the scales `start`, (T,), with ridges that a small sample makes stronger."""
+    """From the scales `start`, (T,), with ridges that a small sample makes stronger.
+
+    With class biases, each class also has a factor of its own on the first two scales.
+    """
     _, classes, points = problem.terms.shape
     # A class with no point here could only be pushed down, so it sits out.
     present = problem.labels.bincount(minlength=classes).unsqueeze(1) > 0
@@ -109,16 +112,18 @@ def fit_weights(problem: Problem, start: Tensor, class_biases: bool) -> Weights:
         problem = problem._replace(offset=problem.offset.where(present, -torch.inf))
     signed = torch.arange(len(start)) > 1
 
-    def weights(scales: Tensor, bias: Tensor, correction: Tensor) -> Weights:
+    def weights(scales: Tensor, slopes: Tensor, bias: Tensor, correction: Tensor) -> Weights:
         # The factors even out the curvatures, which L-BFGS would take many steps to learn.
         scales = torch.where(signed, scales, scales.square()) / sizes
+        scales = scales.unsqueeze(1) * (3 * slopes * class_biases * (~signed)[:, None]).exp()
         return Weights(scales, 3 * bias * class_biases, 0.3 * correction)
 
     def loss(*values: Tensor) -> Tensor:
         fitted = weights(*values)
-        penalty = (_BIAS_RIDGE + 1 / points) * fitted.bias.square().sum()
+        by_class = fitted.bias.square().sum() + (3 * values[1]).square().sum()
+        penalty = (_CLASS_RIDGE + 1 / points) * by_class
         penalty = penalty + (_CORRECTION_RIDGE + 1 / points) * fitted.correction.square().sum()
-        penalty = penalty + ((fitted.scales - start) * sizes).square().sum() / points
+        penalty = penalty + ((fitted.scales.mean(1) - start) * sizes).square().sum() / points
         return problem.loss(sum(problem.parts(fitted), problem.offset.new_zeros(()))) + penalty
 
     own = problem.terms.gather(1, problem.labels.expand(len(start), 1, -1))
@@ -126,7 +131,7 @@ def fit_weights(problem: Problem, start: Tensor, class_biases: bool) -> Weights:
     lead = problem.terms.where(present, -torch.inf).amax(1) - own[:, 0]
     sizes = (lead.clamp_max(100).sum(1) / (lead > 0).sum(1).clamp_min(1)).where(lead.any(1), 2) / 2
     first = start * sizes
-    zeros = start.new_zeros(classes), start.new_zeros(classes, len(problem.z))
+    zeros = map(start.new_zeros, [(len(start), classes), (classes,), (classes, len(problem.z))])
     return weights(
         *minimise(loss, torch.where(signed, first, first.clamp_min(0.04).sqrt()), *zeros)
     )
@@ -160,7 +165,7 @@ def validate(problem: Problem, fold: Tensor, base: Tensor, class_biases: bool) -
     (angles,) = minimise(lambda a: problem.loss(stacked(a)), logits.new_full((3,), 0.8), steps=15)
     shares = angles.sin().square() * (len(fold.unique()) > 1)
     kept = (
-        base.lerp(fitted.scales, shares[0]),
+        base.unsqueeze(1).lerp(fitted.scales, shares[0]),
         shares[1] * fitted.bias,
         shares[2] * fitted.correction,
     )
