@@ -1,7 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint hosts
+# The oldest versions that the package promises. `make oldest TORCH=2.5` tries another.
+TORCH ?= 2.4
+OLD := .venv-torch-$(TORCH)
+OLD_TESTS := tests/test_head.py tests/test_losses.py tests/bayes tests/readout tests/support \
+	$(addprefix tests/attach/test_,$(addsuffix .py,wrap replace scans state export deployment)) \
+	tests/test_docs.py::test_code_runs
+
+.PHONY: demo test lint hosts oldest
 
 demo: .venv/lidar
 	$(BIN)/gmm-nig demo
@@ -14,6 +21,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+oldest: $(OLD)/ready
+	OMP_NUM_THREADS=1 $(OLD)/bin/pytest -q -n 2 --dist loadfile $(OLD_TESTS)
+
 hosts:
 	$(MAKE) -C examples/hosts
 
@@ -21,4 +31,12 @@ hosts:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
+
+# conda-forge, because PyPI's builds of these versions bring gigabytes of CUDA with them.
+$(OLD)/ready: pyproject.toml
+	micromamba create -q -y -p $(CURDIR)/$(OLD) -c conda-forge \
+		python=3.10 'pytorch=$(TORCH).*=cpu_generic*' pip
+	$(OLD)/bin/pip install -q --no-compile -e ".[lidar,onnx]" \
+		hypothesis mpmath pytest pytest-xdist safetensors scipy
 	touch $@

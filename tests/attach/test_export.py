@@ -15,11 +15,13 @@ from gmm_nig.support.points import group
 
 # Left out: ReduceLogSumExp and LogSoftmax, which it lowers unsafely, and ScatterND, Unique and If.
 TENSORRT = set(
-    """Abs Add And ArgMax Cast Clip Concat Constant ConstantOfShape Conv Div Equal Exp Expand
-    Flatten Floor Gather GatherElements Gemm Greater GreaterOrEqual Identity Less Log MatMul
-    Max Min Mod Mul Neg Not Or Pad Pow Range Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu
-    Reshape Resize ScatterElements Shape Sigmoid Slice Softmax Split Sqrt Squeeze Sub Tanh TopK
-    Tile Transpose Unsqueeze Where AveragePool""".split()  # noqa: SIM905
+    """
+    Abs Add And ArgMax AveragePool Cast Clip Concat Constant ConstantOfShape Conv Div Equal Exp
+    Expand Flatten Floor Gather GatherElements Gemm Greater GreaterOrEqual Identity Less Log
+    MatMul Max Min Mod Mul Neg Not Or Pad Pow Range Reciprocal ReduceMax ReduceMean ReduceMin
+    ReduceSum Relu Reshape Resize ScatterElements Shape Sigmoid Slice Softmax Split Sqrt Squeeze
+    Sub Tanh Tile TopK Transpose Unsqueeze Where
+    """.split()  # noqa: SIM905
 )
 
 

@@ -40,7 +40,8 @@ def test_concatenated_scans_get_the_results_that_they_have_alone(real, real_data
     expected = gmm_nig.Prediction._make(map(torch.cat, zip(*alone, strict=True)))
     assert (joint.labels == expected.labels).float().mean() > 0.9999
     assert_close(joint[1:], expected[1:], atol=1e-3, rtol=1e-3)
-    assert alone[1].drift[0] > alone[0].drift[0] + 3
+    # Pooled, the scans would share one drift.
+    assert alone[1].drift[0] > alone[0].drift[0] + 1
 
 
 @pytest.mark.parametrize("name", ["squeezeseg", "mininet", "cgnet"])

@@ -165,3 +165,10 @@ def test_wrap_sees_through_wrappers(wrapper):
     uq = fitted(outer, batches)
     outer(x)
     torch.testing.assert_close(uq.last(), fitted(model, batches).predict(x))
+
+
+def test_a_loader_of_the_wrong_kind_is_told_about_step():
+    uq, (x, labels) = gmm_nig.wrap(convnet()), images()
+    for loader in [{"image": x, "mask": labels}], (x, labels), [(x[0, 0], labels[0, 0])]:
+        with pytest.raises(ValueError, match=r"(?s)the model failed on .* pass step="):
+            uq.fit(loader, progress=False)

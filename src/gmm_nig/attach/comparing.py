@@ -1,8 +1,8 @@
 """What a model does to its classifier's logits, found by comparing them with its output."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,8 @@ _ACTIVATIONS: list[Callable[[Tensor], Tensor]] = [
 ]
 
 
-class Relation(NamedTuple):
+@dataclass(frozen=True)
+class Relation:
     """How to get from the classifier's logits to the model's. By default they are the same.
 
     Attributes:
@@ -81,12 +82,12 @@ def relate(
     for relation, output in scores:
         if output.shape == logits.shape:
             if _pointwise(features, logits, output):
-                return relation._replace(changed=True)
+                return replace(relation, changed=True)
         elif output.numel() != logits.numel() and (found := _matches(logits, output)):
             if output.ndim == 2:
                 return relation
             if is_grid(logits) and output.ndim == logits.ndim:
-                cropped = relation._replace(corner=_corner(*found, output, logits))
+                cropped = replace(relation, corner=_corner(*found, output, logits))
                 window = cropped.crop(logits, output)
                 if window.shape == output.shape and any(
                     _alike(guess, output, logits.dtype) for guess in _guesses(window, output)

@@ -1,5 +1,6 @@
 """From a classifier's input and output to the points and the logits that the model returns."""
 
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -43,8 +44,10 @@ class Follower:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The latest relation, if it matters, so that a loaded head exports as this one does."""
-        values = [*self.relation[:-1], *self.relation.corner]
-        return {"model_relation": torch.tensor(values)} if self.relation.matters else {}
+        *values, corner = astuple(self.relation)
+        return (
+            {"model_relation": torch.tensor([*values, *corner])} if self.relation.matters else {}
+        )
 
     def load(self, values: Tensor | None) -> None:
         if values is not None:

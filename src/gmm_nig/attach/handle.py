@@ -309,7 +309,18 @@ class Handle:
         if labels is None and isinstance(inputs, Mapping):
             key = self.tap.keys.labels
             labels = inputs.get(key if isinstance(key, str) else "segment")
-        model(inputs)
+        try:
+            model(inputs)
+        except (TypeError, RuntimeError, ValueError, LookupError, AttributeError) as error:
+            thread = self.tap.thread
+            if thread.runs or thread.change or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"Expected a loader of (inputs, labels) batches, but the model failed on "
+                f"{describe(inputs)}: {error}\nPut one batch in a list, and a data set in a "
+                "DataLoader. For other batches pass step=, a function of (model, batch) that "
+                "calls the model and returns the labels."
+            ) from error
         return labels
 
     def _require_in_model(self, call: str) -> None:

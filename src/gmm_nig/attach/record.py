@@ -63,6 +63,8 @@ class ThreadState:
 class PerThread(threading.local):
     """Compiled code can read a thread-local attribute but not set one, hence the inner object."""
 
+    __slots__ = ()  # without which the compiler of torch 2.4 cannot read it
+
     def __init__(self) -> None:
         self.state = ThreadState()
 

@@ -34,7 +34,10 @@ def describe(value: Any) -> str:
     """A value's type and size, for an error message."""
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
-    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sized) else "")
+    name = type(value).__name__
+    if getattr(value, "shape", None) is not None:
+        return f"an array ({name}) of shape {tuple(value.shape)}"
+    return f"a {name}" + (f" of {len(value)}" if isinstance(value, Sized) else "")
 
 
 def is_eager() -> bool:
