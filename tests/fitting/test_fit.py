@@ -10,6 +10,8 @@ from worlds import CLASSES, WIDTH, joined, model, nll, scan, scans
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig
+from gmm_nig.fitting.em import fit_mixture
+from gmm_nig.fitting.places import find_places
 from gmm_nig.fitting.sample import collect
 
 X, LABELS = joined(scans(range(50, 62), 1))
@@ -53,8 +55,9 @@ def test_the_summary_takes_class_names_and_says_what_it_left_off():
     assert "\nroad " in str(uq.calibrate(batches, class_names=names, progress=False))
 
 
-@pytest.mark.parametrize(("places", "least", "most"), [(1, 1, 3.4), (4, 3, 4.5), (12, 7, 13)])
+@pytest.mark.parametrize(("places", "least", "most"), [(1, 1, 3.4), (4, 2, 4), (12, 6, 12)])
 def test_places_are_counted_whatever_the_number_of_frames(places, least, most):
+    """An effective number: it reaches the true one only if all places are equally far apart."""
     copies = [
         (x + 0.1 * torch.randn_like(x), labels)
         for x, labels in scans(range(places), 1)
@@ -76,9 +79,6 @@ def test_frames_of_one_place_share_a_fold():
     reader = uq.reader([batch[:2] for batch in batches])
     with torch.no_grad():
         sample = collect(reader, 16, 0.02)
-    from gmm_nig.fitting.em import fit_mixture
-    from gmm_nig.fitting.places import find_places
-
     places = find_places(sample, fit_mixture(sample, 3, HeadConfig())[0])
     pairs = {(batch[2], fold) for batch, fold in zip(batches, places.folds.tolist(), strict=True)}
     assert len(pairs) <= 9 and len(places.folds.unique()) == 4
@@ -119,6 +119,13 @@ def test_a_dead_or_half_blocked_sensor_raises_the_drift(mask):
     x[1], x[2, ..., :16] = 0, 0
     drift = uq.predict(x).drift[:, 0, 0]
     assert drift[0] < 3 < drift[1:].min()
+
+
+def test_scans_that_are_larger_than_those_of_the_fit_do_not_fade():
+    x, labels = (t.movedim(1, -1).flatten(0, -2) for t in (X, LABELS[:, None]))
+    parts = torch.randperm(len(x)).split(40)[:60]
+    head = GMMNIGHead(WIDTH, CLASSES).fit([(x[part], labels[part, 0]) for part in parts])
+    assert head.readout.trust.strengths[1:].any() and head.predict(x).trust.mean() > 0.95
 
 
 def test_a_bare_head_rehearses_on_its_features():

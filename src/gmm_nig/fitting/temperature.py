@@ -56,6 +56,6 @@ def fit_temperature(
     if scans is not None and scans.any():
         fitted = validate(problem, scans * 2 // (scans.max() + 1), mass.new_ones(1), bias).weights
     else:
-        fitted = fit_weights(problem, temperature(problem, scores).view(1), bias)
+        fitted = fit_weights(problem, temperature(problem, scores).view(1), biases=bias, slopes=False)
     shift = fitted.bias.masked_fill(ignored, LOG_FLOOR).to(logits.device)
-    return 1 / max(fitted.scales.item(), 1e-6), shift
+    return 1 / max(fitted.scales[0, 0].item(), 1e-6), shift

@@ -89,7 +89,9 @@ def fit_strengths(
     log_q, surprise, target, ids, *rest = map(torch.cat, zip(*columns, strict=True))
     if not len(target):
         return
-    signs, trial, ordinary = Signs(*rest), copy.deepcopy(readout.trust), parts[0][1].harmful()
+    signs, trial, held_out = Signs(*rest), copy.deepcopy(readout.trust), parts[0][1]
+    # With no allowance for chance, which a larger scan than these would not get.
+    ordinary = held_out._replace(size=held_out.size + torch.inf).harmful()
     usual = ordinary.median(0).values
     least = torch.stack([usual[0] * LEAST_DEVIATION[0], *[0 * usual[0] + LEAST_DEVIATION[1]] * 2])
     unit = F.pad(1 / ordinary.std(0, correction=0).maximum(least), (1, 0), value=1)

@@ -100,10 +100,10 @@ def temperature(problem: Problem, logits: Tensor) -> Tensor:
     return minimise(loss, start, steps=10)[0].clamp(-14, 7).exp()
 
 
-def fit_weights(problem: Problem, start: Tensor, class_biases: bool) -> Weights:
+def fit_weights(problem: Problem, start: Tensor, biases: bool, slopes: bool) -> Weights:
     """From the scales `start`, (T,), with ridges that a small sample makes stronger.
 
-    With class biases, each class also has a factor of its own on the first two scales.
+    With `slopes`, each class has a factor of its own on the first two scales.
     """
     _, classes, points = problem.terms.shape
     # A class with no point here could only be pushed down, so it sits out.
@@ -112,11 +112,11 @@ def fit_weights(problem: Problem, start: Tensor, class_biases: bool) -> Weights:
         problem = problem._replace(offset=problem.offset.where(present, -torch.inf))
     signed = torch.arange(len(start)) > 1
 
-    def weights(scales: Tensor, slopes: Tensor, bias: Tensor, correction: Tensor) -> Weights:
-        # The factors even out the curvatures, which L-BFGS would take many steps to learn.
+    def weights(scales: Tensor, factors: Tensor, bias: Tensor, correction: Tensor) -> Weights:
+        # The multiples even out the curvatures, which L-BFGS would take many steps to learn.
         scales = torch.where(signed, scales, scales.square()) / sizes
-        scales = scales.unsqueeze(1) * (3 * slopes * class_biases * (~signed)[:, None]).exp()
-        return Weights(scales, 3 * bias * class_biases, 0.3 * correction)
+        scales = scales.unsqueeze(1) * (3 * factors * slopes * (~signed)[:, None]).exp()
+        return Weights(scales, 3 * bias * biases, 0.3 * correction)
 
     def loss(*values: Tensor) -> Tensor:
         fitted = weights(*values)
@@ -150,11 +150,11 @@ def validate(problem: Problem, fold: Tensor, base: Tensor, class_biases: bool) -
         rest = problem.select(fold != held)
         factor = temperature(rest, logits[:, fold != held])
         tempered[:, fold == held] *= factor
-        fitted = fit_weights(rest, factor * base, class_biases)
+        fitted = fit_weights(rest, factor * base, class_biases, class_biases)
         for total, part in zip(parts, problem.select(fold == held).parts(fitted), strict=True):
             total[:, fold == held] = part
     factor = temperature(problem, logits)
-    fitted = fit_weights(problem, factor * base, class_biases)
+    fitted = fit_weights(problem, factor * base, class_biases, class_biases)
     if problem.loss(tempered) < problem.loss(logits):
         logits, base = tempered, factor * base
     parts[0] -= logits
