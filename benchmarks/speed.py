@@ -1,211 +1,229 @@
-"""Time and peak memory of the head and its rivals, in one run, on the GPU if there is one.
+"""What a prediction costs, as ratios in one run, on the GPU if there is one.
 
-    python benchmarks/speed.py [inference] [density] [training] [start]
+    python benchmarks/speed.py DATA [models] [shortlist] [sizes] [peers] [start]
 
-The features are simulated: correlated Gaussian clusters, with C = 20 classes and K = 3.
+`models` and `shortlist` use real models and scans. The others use simulated Gaussian clusters.
 """
 
 import argparse
+import copy
 import functools
-import logging
 import os
 import subprocess
 import sys
 import tempfile
 import warnings
 from functools import partial
+from pathlib import Path
 
-import speed_contestants as rivals
+import real
+import speed_peers
 import torch
-from speed_meters import DEVICE, peak_jobs, peak_megabytes, race
+from evidence_cases import UNKNOWN_OBJECTS
+from speed_meters import DEVICE, milliseconds, operator_calls, peak_megabytes, race, ratio, table
+from speed_peers import finish, with_entropy
 from torch import nn
+from torchmetrics.functional.classification import binary_auroc
 
 import gmm_nig
-from gmm_nig import kernels
+from gmm_nig.support.layout import resample
 
-CLASSES, POINTS, SAMPLE = 20, 65_536, 8_192
-# The features' shape, and the width that the density works in. By default that is at most 64.
-SIZES = {
-    "65,536 points": ((POINTS, 64), 64),
-    "range image": ((1, 64, 64, 1024), 64),
-    "120,000 points": ((120_000, 64), 64),
-    "4 images": ((4, 64, 64, 1024), 64),
-    "40 images": ((40, 64, 64, 1024), 64),
-    "D = 32": ((POINTS, 32), 32),
-    "D = 256, projected": ((POINTS, 256), 64),
-    "D = 256": ((POINTS, 256), 256),
-}
+MODELS = {"MiniNet": real.mininet, "SqueezeSeg": real.squeezeseg, "CGNet": real.cgnet}
+SIZES = [  # points, features, classes
+    (1_000, 64, 20),
+    (65_536, 64, 20),
+    (5_000_000, 64, 20),
+    (65_536, 16, 2),
+    (65_536, 64, 200),
+    (16_384, 64, 1_000),
+    (65_536, 1_024, 20),
+]
 
 
-def clusters(points, width):
-    fixed = torch.Generator().manual_seed(0)
-    centers = torch.randn(CLASSES, width, generator=fixed) * 3 / width**0.5
-    mixing = torch.eye(width) + torch.randn(width, width, generator=fixed) / width**0.5 / 2
-    labels = torch.randint(CLASSES, (points,))
-    return ((centers[labels] + torch.randn(points, width)) @ mixing).to(DEVICE), labels.to(DEVICE)
+def frames(name, data, **shift):
+    if name == "CGNet":
+        return real.camvid(data, "test", (480, 360), **shift)[::5]
+    return real.kitti(data, **shift)
 
 
 @functools.cache
-def fitted(width=64, dims=64):
-    head = gmm_nig.GMMNIGHead(width, CLASSES, 3, config=gmm_nig.HeadConfig(max_features=dims))
-    return head.to(DEVICE).fit(*clusters(20_000, width)).eval()
+def wrapped(name, data):
+    """The bare model, and a wrapped copy that is fitted on every other frame."""
+    model = MODELS[name].load(data / name.lower()).to(DEVICE)
+    lidar = {"ignore_index": 0, "coords": real.coords, "mask": real.mask}
+    uq = gmm_nig.wrap(
+        copy.deepcopy(model), **{"ignore_index": real.VOID} if name == "CGNet" else lidar
+    )
+    uq.fit([(f.input[None], f.labels[None]) for f in frames(name, data)[::2]], progress=False)
+    return model, uq
 
 
-@functools.cache
-def contestants(width, dims):
-    return rivals.contestants(fitted(width, dims), DEVICE)
+def models(data):
+    """`uq.predict` against the bare model with its softmax and entropy."""
+
+    def row(name):
+        (model, uq), image = wrapped(name, data), frames(name, data)[1].input[None].to(DEVICE)
+        jobs = {"bare": lambda: finish(model(image)), "ours": partial(uq.predict, image)}
+        jobs["head"] = uq.last
+        if uq.predict(image).labels.shape[1:] != image.shape[2:]:
+            jobs["resized"] = lambda: uq.predict(image).resize(image.shape[2:])
+        ms = race(jobs, 4.0, 15)
+        whole = ratio(ms["ours"], ms["bare"])
+        whole += f"; {ratio(ms['resized'], ms['bare'])} with `resize`" if "resized" in ms else ""
+        calls = operator_calls(partial(uq.head.predict, *uq.observe()))
+        return name, milliseconds(ms["bare"]), milliseconds(ms["head"]), whole, calls
+
+    columns = "Bare, ms", "All after the model, ms", "`uq.predict` ÷ bare", "The head's operators"
+    table(("Model", *columns), map(row, MODELS))
 
 
-def table(title, columns):
-    print(f"\n| {title} | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
-    for name in next(iter(columns.values())):
-        print(f"| {name} | " + " | ".join(column[name] for column in columns.values()) + " |")
+def shortlist(data):
+    """What changes when all classes are scored, with the same fitted weights."""
+
+    def row(name, shift):
+        uq = wrapped(name, data)[1]
+        whole = copy.deepcopy(uq.head)
+        whole.readout.shortlist = whole.num_classes
+        options, parts = {"shift": shift, "strength": 0.7} if shift else {}, []
+        for frame in frames(name, data, **options)[1 :: 4 if shift else 2]:
+            seen = uq.observe(frame.input[None].to(DEVICE))
+            outs = [head.predict(*seen).cpu() for head in (uq.head, whole)]
+            labels = resample(frame.labels[None], outs[0].labels.shape)
+            odd = (
+                labels < 0
+                if frame.raw is None
+                else torch.isin(frame.raw, torch.tensor(UNKNOWN_OBJECTS))[None]
+            )
+            nll = [
+                -out.probs.gather(1, labels[:, None] % whole.num_classes)[:, 0].log()
+                for out in outs
+            ]
+            moved = (outs[0].probs - outs[1].probs).abs().sum(1) / 2
+            columns = [labels != whole.ignore_index, odd, outs[0].labels != outs[1].labels, moved]
+            columns += [*nll, *(out.novelty for out in outs)]
+            parts.append(torch.stack(columns)[:, outs[0].novelty.isfinite()])
+        known, odd, changed, moved, *scores = torch.cat(parts, 1)
+        nll = " / ".join(f"{values[known > 0].mean():.4f}" for values in scores[:2])
+        rated = known + odd > 0
+        areas = (
+            binary_auroc((s[rated] - s.mean()) / s.std(), odd[rated].long()) for s in scores[2:]
+        )
+        auroc = " / ".join(f"{100 * area:.1f}" for area in areas) if odd.any() else "–"
+        title = f"{name}, {uq.head.readout.shortlist} classes" + (f", {shift}" if shift else "")
+        return title, f"{changed.mean():.3%}", f"{moved.mean():.5f}", nll, auroc
+
+    cases = [
+        (name, s)
+        for name in MODELS
+        for s in (None, "haze" if name == "CGNet" else "intensity drift")
+    ]
+    columns = "Labels changed", "Mean total variation", "NLL", "Unknown objects, AUROC"
+    table(("Shortlist / all classes", *columns), (row(*case) for case in cases))
 
 
-def figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def clusters(points, width, classes):
+    """Features, labels, and an overconfident `Linear` for them."""
+    centers = torch.randn(classes, width) * 4 / width**0.5
+    labels, linear = torch.randint(classes, (points,)), nn.Linear(width, classes)
+    linear.load_state_dict({"weight": 1.3 * centers, "bias": -0.65 * centers.square().sum(1)})
+    features = centers[labels] + torch.randn(points, width)
+    return features.to(DEVICE), labels.to(DEVICE), linear.to(DEVICE)
 
 
-@torch.no_grad()
-def inference():
-    """Every contestant at every size."""
-    times, memory, ratios = {}, {}, {}
-    for size, (shape, dims) in SIZES.items():
-        width, count = shape[1], torch.Size(shape).numel() // shape[1]
-        rows = clusters(POINTS, width)[0].repeat(-(-count // POINTS), 1)[:count]
-        features = rows.view(shape[0], *shape[2:], width).movedim(-1, 1).contiguous()
-        any_layout, rows_only = contestants(width, dims)
-        sampled = rivals.SLOW if times else ()
-        jobs = {name: partial(run, features) for name, run in any_layout.items()}
-        for name, run in rows_only.items():
-            run = run() if name == rivals.ONNX else run  # An old session would hide its memory.
-            jobs[name] = partial(run, rows[:SAMPLE] if name in sampled else rows)
-        peaks = {}
-        for name, job in jobs.items():
-            if name not in rivals.SLOW:
-                job()
-            peaks[name] = peak_megabytes(job)
-        fastest = race(jobs, 0.5 if times else 2.0, warm=True)
-        for results, values in (times, fastest), (memory, peaks):
-            results[size] = {
-                name: f"~{figure(value * count / SAMPLE)}" if name in sampled else figure(value)
-                for name, value in values.items()
-            }
-        ours = fastest.pop(rivals.OURS)
-        ratios[size] = {
-            name: f"{ms / ours:.2f}" for name, ms in fastest.items() if name not in rivals.SLOW
+def sizes(_):
+    """A wrapped lone `Linear`, with no backbone to hide the head's cost."""
+
+    @functools.lru_cache(1)
+    def fitted(width, classes):
+        x, labels, linear = clusters(32_768, width, classes)
+        uq = gmm_nig.wrap(nn.Sequential(copy.deepcopy(linear)))
+        uq.fit(list(zip(x.split(4096), labels.split(4096), strict=True)), progress=False)
+        return x, linear, uq
+
+    def row(points, width, classes):
+        x, linear, uq = fitted(width, classes)
+        x = x[torch.arange(points) % len(x)]
+        jobs = {
+            "ours": partial(uq.predict, x),
+            "quick": lambda: finish(linear(x)),
+            "usual": lambda: with_entropy(linear(x).softmax(1)),
+            "linear": partial(linear, x),
         }
-    table("ms", times)
-    table("peak MB", memory)
-    table("time ÷ `head.predict`'s", ratios)
-    print(f"\n~ Run on {SAMPLE:,} points and scaled up. The slowest calls are timed only once.")
+        ms = race(jobs)
+        ratios = [ratio(ms["ours"], ms[name]) for name in ("usual", "quick", "linear")]
+        memory = " / ".join(f"{peak_megabytes(jobs[name]):,.0f}" for name in ("ours", "quick"))
+        return f"{points:,} × {width:,}", f"{classes:,}", milliseconds(ms["ours"]), *ratios, memory
+
+    columns = (
+        "÷ `softmax`, entropy",
+        "÷ `log_softmax`, entropy",
+        "÷ `Linear` alone",
+        "Peak MB, ours / bare",
+    )
+    table(("Features", "Classes", "`uq.predict`, ms", *columns), (row(*size) for size in SIZES))
+
+
+@functools.cache
+def bare_head():
+    x, labels, _ = clusters(65_536, 64, 20)
+    return gmm_nig.GMMNIGHead(64, 20).to(DEVICE).fit(x, labels).eval(), x
+
+
+def peers(_):
+    """A head with no model beside it, which scores every class."""
+    (head, x), ours = bare_head(), "`head.predict`"
+    jobs = {ours: head.predict} | speed_peers.peers(head)
+    jobs = {name: partial(job, x) for name, job in jobs.items()}
     if DEVICE == "cuda":
-        graph, features = torch.cuda.CUDAGraph(), clusters(POINTS, 64)[0]
-        with torch.cuda.graph(graph):
-            fitted().predict(features)
-        print(f"head.predict from a CUDA graph: {race({'graph': graph.replay})['graph']:.3f} ms")
-
-
-@torch.no_grad()
-def density():
-    """head(features) against torch.distributions, its memory and growth; the kernel's limit."""
-    head, x = fitted(), clusters(POINTS, 64)[0]
-    mixture = head.mixture.density()
-    slow = partial(rivals.distributions_density, mixture=mixture)
-    torch.testing.assert_close(
-        kernels.class_log_density(x[:999], mixture), slow(x[:999]), rtol=1e-4, atol=0
+        head.predict(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            head.predict(x)
+        jobs["The same from a CUDA graph"] = graph.replay
+    ms = race(jobs, rounds=7)
+    rows = (
+        (name, milliseconds(ms[name]), ratio(ms[name], ms[ours]), f"{peak_megabytes(job):,.0f}")
+        for name, job in jobs.items()
     )
-    jobs = {factor: partial(head, x.repeat(factor, 1)) for factor in (1, 2, 5, 10)}
-    ms = race({**jobs, "slow": partial(slow, x)})
-    extra = peak_megabytes(jobs[1]) - POINTS * CLASSES * 4 / 1e6
-    print(
-        f"\nhead(features): {figure(ms[1])} ms; torch.distributions: {figure(ms['slow'])} ms, ",
-        end="",
-    )
-    print(f"{ms['slow'] / ms[1]:.0f} × as long. Memory beyond its output: {extra:.1f} MB.")
-    print(
-        "Time at 2, 5 and 10 × the points:",
-        ", ".join(f"{ms[n] / ms[1]:.1f} ×" for n in (2, 5, 10)),
-    )
-
-    z, heavy = rivals.whitened(x, mixture).squeeze(1), mixture.components
-    light = heavy._replace(inverse_scale=heavy.inverse_scale / 1e3, exponent=heavy.exponent * 1e6)
-    cases = {"default tails": (z, heavy), "ν above 32": (z, light), "far points": (z * 1e6, heavy)}
-    peaks, operations = peak_jobs(), 4 * POINTS * heavy.mean.numel()
-    jobs = {name: partial(kernels.log_density, *case) for name, case in cases.items()}
-    ms = race(jobs | {name: job for name, (job, _) in peaks.items()})
-    columns = {"ms": {name: figure(ms[name]) for name in cases}}
-    for peak, (_, count) in peaks.items():
-        rate = count / ms[peak]
-        shares = {name: f"{operations / ms[name] / rate:.0%}" for name in cases}
-        columns[f"4·N·M·D against {peak} ({rate / 1e6:,.0f} G/s)"] = shares
-    table("`log_density`", columns)
-
-
-def training():
-    """Loss, backward and update, against a `Linear` under the same losses."""
-    x, labels = clusters(POINTS, 64)
-    head, linear = gmm_nig.GMMNIGHead(64, CLASSES).to(DEVICE), nn.Linear(64, CLASSES).to(DEVICE)
-    losses = {
-        "head": lambda x: head.loss(x, labels),
-        "linear": lambda x: gmm_nig.discriminative_loss(linear(x), labels),
-    }
-
-    def step(loss):
-        loss(x.detach().requires_grad_()).backward()
-
-    jobs = {name: partial(step, loss) for name, loss in losses.items()}
-    ms = race(jobs, 3.0)
-    print(
-        f"\nTraining step: head {figure(ms['head'])} ms, Linear {figure(ms['linear'])} ms, ",
-        end="",
-    )
-    print(f"ratio {ms['head'] / ms['linear']:.2f}.")
+    table(("65,536 × 64, 20 classes", "ms", "÷ ours", "Peak MB"), rows)
 
 
 START = """
 import sys, time, torch
-x = torch.randn(100, 64, device=sys.argv[2])
-start = time.perf_counter()
+clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+x, start = torch.randn(100, 64, device=sys.argv[2]), clock()
 import gmm_nig
-imported = time.perf_counter() - start
+imported = clock() - start
 head = gmm_nig.GMMNIGHead(64, 20).to(x.device)
 head.load_state_dict(torch.load(sys.argv[1], weights_only=True))
-start = time.perf_counter()
+start = clock()
 head.predict(x).labels.cpu()
-print(imported, time.perf_counter() - start)
+print(imported, clock() - start)
 """
 
 
-def start():
-    """Importing and the first call, in new processes: one with empty caches, then three more."""
+def start(_):
+    """Importing and the first call, in a new process with empty caches and then in another."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(fitted().state_dict(), f"{folder}/head.pt")
+        torch.save(bare_head()[0].state_dict(), f"{folder}/head.pt")
         command = [sys.executable, "-c", START, f"{folder}/head.pt", DEVICE]
         caches = os.environ | {"NUMBA_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
-        runs = [
-            [*map(float, subprocess.check_output(command, env=caches).split())] for _ in range(4)
-        ]
-    imported, first = map(min, zip(*runs[1:], strict=True))
-    print(f"\nimport gmm_nig after torch: {imported:.3f} s. First call: {first:.2f} s, ", end="")
-    print(f"or {runs[0][1]:.1f} s when it has to compile.")
+        runs = [subprocess.check_output(command, env=caches).split() for _ in range(2)]
+    (_, cold), (imported, warm) = (map(float, run) for run in runs)
+    print(f"\nImport after torch: {imported:.2f} s. First call: {warm:.1f} s; cold, {cold:.0f} s.")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (inference, density, training, start)}
+    parts = {part.__name__: part for part in (models, shortlist, sizes, peers, start)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of real scans and models")
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    chosen = parser.parse_args().parts or parts
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     threads = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     print(
-        torch.cuda.get_device_name() if DEVICE == "cuda" else threads,
-        f"| torch {torch.__version__}",
+        torch.cuda.get_device_name() if DEVICE == "cuda" else threads, "| torch", torch.__version__
     )
-    print(
-        "Simulated float32 features, C = 20, K = 3. Times are the fastest of calls made in turn."
-    )
-    for name in chosen:
-        parts[name]()
+    for name in arguments.parts or parts:
+        torch.manual_seed(0)
+        parts[name](arguments.data)

@@ -1,40 +1,47 @@
-"""Clocks, memory and the machine's arithmetic peak. Memory on the CPU needs Linux with glibc."""
+"""Clocks, memory and tables. Memory on the CPU needs Linux with glibc."""
 
 import ctypes
 import math
 import re
 import time
 from pathlib import Path
+from statistics import median
 
-import numba
-import numpy as np
 import torch
-
-from gmm_nig.kernels.cpu.lanes import LANES, load, store
-from gmm_nig.kernels.threads import on_each_thread
+from torch.utils._python_dispatch import TorchDispatchMode
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def once(job):
-    """Milliseconds for one call."""
+    """Milliseconds for one call. On one thread it is CPU time, which others do not add to."""
+    alone = DEVICE == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if alone else time.perf_counter
     wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
     wait()
-    start = time.perf_counter()
+    start = clock()
     job()
     wait()
-    return 1e3 * (time.perf_counter() - start)
+    return 1e3 * (clock() - start)
 
 
-def race(jobs, seconds=1.0, warm=False):
-    """Each job's fastest call, in ms. They take turns, so that all meet the same disturbances."""
-    times = {name: [] for name in jobs}
-    for job in () if warm else jobs.values():  # Nothing is timed while it compiles.
+def race(jobs, seconds=1.0, rounds=3):
+    """Each job's times, taken in turn after a first call, so that all meet the same load."""
+    for job in jobs.values():
         job()
-    while waiting := [name for name in jobs if sum(times[name]) < 1e3 * seconds]:
-        for name in waiting:
-            times[name].append(once(jobs[name]))
-    return {name: min(values) for name, values in times.items()}
+    times = []
+    while len(times) < rounds or sum(map(sum, times)) < 1e3 * seconds:
+        times.append([once(job) for job in jobs.values()])
+    return dict(zip(jobs, zip(*times, strict=True), strict=True))
+
+
+def ratio(times, others):
+    """The median over the rounds."""
+    return f"{median(a / b for a, b in zip(times, others, strict=True)):.2f}"
+
+
+def milliseconds(times):
+    return f"{median(times):,.0f}" if median(times) >= 100 else f"{median(times):.3g}"
 
 
 def peak_megabytes(job):
@@ -57,34 +64,22 @@ def peak_megabytes(job):
     return high_water() - before
 
 
-@numba.njit(nogil=True)
-def _multiply_adds(tile, steps):
-    a, b, c, x = load(tile, 0), load(tile, 1), load(tile, 2), tile[3, 0]
-    for _ in range(steps):
-        a, b, c = a * x + x, b * x + x, c * x + x
-    store(tile, 0, a + b + c)
+def operator_calls(job):
+    """How many torch operators a call runs, views aside."""
+    calls = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls.append(not function.is_view)
+            return function(*args, **(kwargs or {}))
+
+    with Counting():
+        job()
+    return sum(calls)
 
 
-@numba.njit(nogil=True)
-def _with_adds(tile, steps):
-    a, b, c, x = load(tile, 0), load(tile, 1), load(tile, 2), tile[3, 0]
-    for _ in range(steps):
-        a, b, c = a * x + x, b * x + x, c + x + x
-    store(tile, 0, a + b + c)
-
-
-def peak_jobs():
-    """Loops that touch no memory, each with its number of float32 operations (an FMA is one)."""
-    if DEVICE == "cuda":
-        square = torch.randn(8192, 8192, device=DEVICE)
-        return {"matrix product": (lambda: square @ square, 8192**3)}
-    steps = 2_000_000
-    lanes = steps * LANES * torch.get_num_threads()
-
-    def job(loop):
-        return lambda: on_each_thread(lambda: loop(np.full((4, LANES), 0.5, np.float32), steps))
-
-    return {
-        "FMAs": (job(_multiply_adds), 3 * lanes),
-        "FMAs and adds": (job(_with_adds), 4 * lanes),
-    }
+def table(columns, rows):
+    """Print Markdown, each row as it comes."""
+    print("\n| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -20,6 +20,7 @@ def device(request, monkeypatch):
         from gmm_nig.kernels import gpu
 
         monkeypatch.setattr(backends, "_fused", lambda _: gpu)
+        monkeypatch.setattr(gpu.launch, "_MAX_PROGRAMS", 2)  # so that scratch is used again
     return "cuda" if request.param == "cuda" else "cpu"
 
 

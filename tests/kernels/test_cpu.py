@@ -6,6 +6,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from gmm_nig.kernels import class_log_density, cpu, reference
 from gmm_nig.kernels import threads as launcher
+from gmm_nig.support.layout import Layout
 
 
 @pytest.fixture
@@ -67,6 +70,34 @@ def test_concurrent_callers_get_the_single_threaded_result(make_mixture, threads
         assert_close(
             list(pool.map(lambda job: class_log_density(*job), jobs)), want, rtol=0, atol=0
         )
+
+
+@pytest.mark.parametrize("placed", [False, True])
+def test_threads_share_a_prediction(make_head, threads, placed):
+    head, features = make_head(shortlist=3), torch.randn(3, 8, 30, 99)
+    layout = Layout.of(features, coords=features[:, :3] if placed else None)
+    inputs = features, torch.randn(3, 6, 30, 99), layout
+    threads(1)
+    want = head.predict(*inputs)
+    threads(3)
+    assert_close(head.predict(*inputs), want)
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_truncated_cache_file_is_replaced(tmp_path, monkeypatch, suffix):
+    def fill(counter, scratch, out):
+        out[0] = 7
+
+    def launch():
+        monkeypatch.setattr(cpu.launch, "compiled", {})
+        cpu.launch.run(fill, 1, int, out := np.zeros(1))
+        return out[0]
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    launch()
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:50])
+    assert launch() == 7 and file.stat().st_size > 50
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -126,7 +157,7 @@ assert not {"numba", "triton"} & set(sys.modules)
 class_log_density(torch.randn(1, 64, requires_grad=True), mixture).sum().backward()
 assert not {"torch._dynamo", "triton"} & set(sys.modules)
 from gmm_nig.kernels import cpu
-assert cpu.launch.compiled[cpu.passes.forward].stats.cache_hits
+assert not cpu.tiles.score.signatures  # It was loaded with its caller.
 features = torch.randn(120_000, 64, requires_grad=True)
 before = megabytes("VmRSS")
 class_log_density(features, mixture).sum().backward()
@@ -145,7 +176,7 @@ features = torch.randn(100, 64)
 want = class_log_density(features.double(), mixture).float()
 torch.testing.assert_close(class_log_density(features, mixture), want, rtol=2e-6, atol=0)
 from gmm_nig.kernels import cpu
-print(*cpu.launch.compiled[cpu.passes.forward].inspect_asm().values())
+print(cpu.launch.compiled[cpu.passes.forward].library.get_asm_str())
 """
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     assembly = run(SETUP + script, NUMBA_CACHE_DIR=str(tmp_path), **target)

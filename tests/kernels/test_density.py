@@ -1,7 +1,5 @@
 """Values and gradients of every backend against the float64 formula."""
 
-import sys
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -169,8 +167,6 @@ def test_wrong_shapes_are_refused(make_mixture):
         log_density(torch.randn(2, 8), Components(*mixture.components[:3], torch.zeros(5)))
 
 
-def test_more_tiles_than_workers(device, make_mixture, check, monkeypatch):
-    if device == "cpu" and "triton" in sys.modules:  # The interpreter is too slow for 1,024.
-        monkeypatch.setattr("gmm_nig.kernels.gpu.launch._MAX_PROGRAMS", 2)
+def test_more_tiles_than_workers(device, make_mixture, check):
     points = 300 if device == "cpu" else 200_000
     check(torch.randn(points, 8, device=device), make_mixture(device=device), tolerance=1e-3)

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from gmm_nig import GMMNIGHead
+from gmm_nig.support.layout import Layout
 
 cuda = pytest.mark.cuda
 
@@ -90,25 +91,51 @@ def test_no_step_waits_and_a_bad_label_is_reported_later():
 
 
 @cuda
-def test_inference_replays_from_a_cuda_graph():
-    features, labels = scans()
-    head = GMMNIGHead(16, 5).cuda().fit(features, labels).eval()
-    head.predict(features)
-    graph = torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("placed", [False, True])
+@pytest.mark.parametrize("classes", [20, 100])
+def test_whole_scans_replay_from_a_cuda_graph_as_on_the_cpu(make_head, placed, classes):
+    """Many programs contend for the same voxels here, which the interpreter cannot show."""
+    head = make_head(64, classes, 3, shortlist=4)
+    twin = copy.deepcopy(head).cuda()
+
+    def predict(head, x):
+        layout = Layout.of(x, coords=4 * x[:, :3] if placed else None, mask=x[:, 3] > -1)
+        return head.predict(x[:, :64], 3 * x[:, 64:], layout)
+
+    first, second = torch.randn(2, 2, 64 + classes, 64, 1024)
+    given, graph = first.cuda(), torch.cuda.CUDAGraph()
+    predict(twin, given)
     with torch.cuda.graph(graph):
-        captured = head.predict(features)
-    features.copy_(scans()[0])
+        captured = predict(twin, given)
+    given.copy_(second)
     graph.replay()
-    assert_close(captured, head.predict(features), rtol=0, atol=0)
+    want = predict(head, second)
+    assert (captured.labels.cpu() == want.labels).float().mean() > 0.9999
+    assert_close(captured[1], want.probs, rtol=1e-3, atol=1e-4, check_device=False)
+    assert_close(captured[3:], want[3:], rtol=1e-3, atol=1e-3, check_device=False)
+
+
+@cuda
+def test_deterministic_algorithms_repeat_to_the_bit(make_head, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    head, x = make_head(device="cuda"), torch.randn(100_000, 8, device="cuda")
+    inputs = x, x[:, :6], Layout.of(x, coords=x[:, :3])
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close(head.predict(*inputs), head.predict(*inputs), rtol=0, atol=0)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @cuda
 def test_more_than_two_billion_features():
     points = 2**25 + 1000
-    if torch.cuda.mem_get_info()[0] < 8e9:
-        pytest.skip("needs 8 GB on the card")
+    if torch.cuda.mem_get_info()[0] < 12e9:
+        pytest.skip("needs 12 GB on the card")
     features, labels = scans(64)
     head = GMMNIGHead(64, 5).cuda().fit(features, labels).eval()
     many = torch.zeros(points, 64, dtype=torch.float16, device="cuda")
     many[-2000:] = features
-    assert_close(head.predict(many).probs[-2000:], head.predict(features.half()).probs)
+    layout = Layout.of(many, mask=torch.arange(points, device="cuda") >= points - 2000)
+    got = head.predict(many, None, layout).probs[-2000:]
+    assert_close(got, head.predict(features.half()).probs, rtol=1e-4, atol=1e-5)

@@ -60,7 +60,7 @@ def test_equals_the_definition(device, make_head, kind, shortlist, unknown):
 
 @pytest.mark.parametrize("modelled", [False, True])
 @pytest.mark.parametrize(
-    ("width", "classes", "components"), [(1, 2, 1), (13, 40, 1), (20, 20, 3), (70, 5, 2)]
+    ("width", "classes", "components"), [(1, 2, 1), (13, 40, 2), (20, 20, 3), (70, 5, 2)]
 )
 def test_sizes(device, make_head, width, classes, components, modelled):
     head = make_head(width, classes, components, 4, [3] * (classes > 3), device)
@@ -169,6 +169,23 @@ def test_every_change_to_the_head_is_noticed(device, make_head):
         after = check(head, *inputs)
         assert not torch.allclose(after.probs, before.probs)
         before = after
+
+
+def test_the_shortlist_moves_no_more_than_the_mass_outside_it(make_head):
+    head = make_head(classes=12)
+    features, logits, layout = scene(head, "list", masked=False)
+    head.readout.trust.validated.fill_(100)
+    head.readout.evidence.density_weight.fill_(0.5)
+    whole = head.readout.read(head.mixture, features, logits, layout)
+    head.readout.shortlist = 4
+    short = head.readout.read(head.mixture, features, logits, layout)
+    listed = whole.terms.model.topk(4).indices
+    gaps = (short.log_q - whole.log_q).gather(1, listed)
+    assert_close(gaps, gaps[:, :1].expand_as(gaps))  # The odds within it stay.
+    outside = 1 - torch.minimum(*(r.log_q.exp().gather(1, listed).sum(1) for r in (short, whole)))
+    moved = (short.log_q.exp() - whole.log_q.exp()).abs().sum(1) / 2
+    assert moved.max() > 0.01 and (moved <= outside + 1e-6).all()
+    assert (short.terms.surprise >= whole.terms.surprise).all()
 
 
 def test_gradients_take_the_definition(make_head):

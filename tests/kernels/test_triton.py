@@ -17,10 +17,29 @@ from gmm_nig.support.layout import Layout
 triton = pytest.importorskip("triton")
 
 
+# The interpreter is slow, so these reach each branch once. For all the tests, run
+#   TRITON_INTERPRET=1 pytest tests/kernels/test_density.py tests/kernels/test_predict.py
+INTERPRETED = {
+    "test_density.py": [
+        "test_awkward_sizes[triton-65-33-33-35-1]",
+        "test_far_points_are_not_clamped[triton-30-3.0]",
+        "test_non_finite_points_spoil_only_themselves",
+    ],
+    "test_predict.py": [
+        "test_equals_the_definition[triton-3-unknown1-mixed scans]",
+        "test_sizes[triton-1-2-1-False]",
+        "test_sizes[triton-13-40-2-True]",
+        "test_far_and_bad_points[triton-None-image]",
+        "test_the_surroundings_of_some_points[triton-volume]",
+    ],
+}
+
+
 def test_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "triton", "--ignore", __file__]
+    here = Path(__file__).parent
+    tests = [f"{here / file}::{name}" for file, names in INTERPRETED.items() for name in names]
     done = subprocess.run(
-        [*command, str(Path(__file__).parent)],
+        [sys.executable, "-m", "pytest", "-q", *tests],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -61,7 +80,7 @@ def assert_built(built, capability, names):
 
 
 def test_images_compile_for_sm_80(make_head, card):
-    head, features = make_head(20, 6), torch.randn(2, 20, 5, 7, dtype=torch.bfloat16)
+    head, features = make_head(), torch.randn(2, 8, 5, 7, dtype=torch.bfloat16)
     logits, layout, built = features[:, :6], Layout.of(features), card(80)
     head.predict(features, logits, layout)
     real = torch.ones(70, dtype=torch.bool)
@@ -74,7 +93,7 @@ def test_images_compile_for_sm_80(make_head, card):
 
 
 def test_points_with_a_shortlist_compile_for_sm_90(make_head, card):
-    head, features = make_head(20, 40, shortlist=4), torch.randn(70, 20)
+    head, features = make_head(17, 40, shortlist=4), torch.randn(70, 17)
     layout = Layout.of(features, torch.arange(70) % 2, features[:, :3], features[:, 0] > 0)
     built = card(90)
     backends.of(features).probe(features.device)
