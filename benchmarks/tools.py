@@ -156,7 +156,9 @@ def learning(uq, frames, data):
             rows["logistic regression"] = [score > bar for score in scores]
             for name, (snow, _) in rows.items():
                 found[name][size].append(100 * (snow & truth).sum() / (snow | truth).sum())
-            found["% of a clear scan taken"][size].append(100 * rows["add_class"][1].float().mean())
+            found["% of a clear scan taken"][size].append(
+                100 * rows["add_class"][1].float().mean()
+            )
     show("IoU of falling snow, by points given", means(found))
 
     drive = real.nuscenes(data)
@@ -175,7 +177,7 @@ def learning(uq, frames, data):
             for size in 0, 200, 5000:
                 mask = draw(source.labels > 0, size)
                 if size:
-                    peer = LogisticRegression(C=0.1, max_iter=100)
+                    peer = LogisticRegression(C=0.1, max_iter=400)
                     peer.fit(whitened(uq, source, mask), source.labels[mask])
                     probs = torch.zeros(len(labels), uq.head.num_classes)
                     part = peer.predict_proba(whitened(uq, target, scored))
@@ -197,13 +199,14 @@ def learning(uq, frames, data):
 def cost(*_):
     rows = {}
     for classes, scans, size in (
+        (2, 20, 50),  # warms up, and is then overwritten
         (2, 20, 50),
         (2, 100, 50_000),
         (20, 100, 5000),
         (20, 20_000, 50),
         (1000, 100, 200),
     ):
-        centres = torch.randn(classes, 16)
+        centres = 2 * torch.randn(classes, 16)
         fit, labels = torch.arange(40 * classes) % classes, torch.randint(classes, (scans, size))
         head = GMMNIGHead(16, classes).eval()
         head.update(centres[fit] + torch.randn(len(fit), 16), fit)

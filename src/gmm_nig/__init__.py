@@ -13,6 +13,7 @@ from .fitting import Summary, fit_temperature
 from .head import GMMNIGHead
 from .losses import discriminative_loss, focal_loss, generative_loss, lovasz_softmax
 from .prediction import Prediction, entropy
+from .report import Report
 from .saving import load
 from .support.checks import NotFittedError
 from .tools.abstention import Abstention
@@ -38,6 +39,7 @@ __all__ = [
     "NotFittedError",
     "NoveltyMeter",
     "Prediction",
+    "Report",
     "SinkhornEM",
     "Summary",
     "adapt",

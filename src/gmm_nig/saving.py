@@ -15,6 +15,7 @@ from .attach.finding import wrappers
 from .attach.weights import WeightWatch
 from .config import HeadConfig
 from .head import GMMNIGHead
+from .support.checks import describe
 from .support.files import replacing
 from .support.internals import forward_hooks
 from .support.trees import map_tensors
@@ -84,6 +85,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, **functions: Any) -> Ha
         ...     load(f"{folder}/uq.pt", model).head.fitted
         True
     """
+    if not (isinstance(path, str | os.PathLike) and isinstance(model, nn.Module)):
+        raise ValueError(
+            f"Expected a path and a model, received {describe(path)} and {describe(model)}. "
+            "Call load(path, model)."
+        )
     saved = _read(path)
     if unknown := sorted(functions.keys() - {*saved["functions"], *saved["keys"]}):
         raise ValueError(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import worlds
+from second_device import REMOTE, SecondDevice
 from torch.utils.data import DataLoader, TensorDataset
 from toys import C, D, blobs, fitted_head
 
@@ -63,3 +64,17 @@ def test_bad_counts_and_a_shuffled_loader_are_refused(head):
     ]:
         with pytest.raises(ValueError, match=message):
             choose_scans(head, loader, count)
+
+
+def test_the_decisions_are_the_same_for_a_model_on_another_device():
+    def decide(x):
+        objects = uq.predict(x).objects(pool[0][1]).cpu()
+        return choose_scans(uq, pool, 3), gmm_nig.label_issues(uq, pool).scan_scores, objects.probs
+
+    pool, uq = worlds.scans(range(6), 1), gmm_nig.wrap(worlds.model())
+    uq.fit(pool[:3], progress=False)
+    expected = decide(pool[0][0])
+    with SecondDevice():
+        uq.model.to(REMOTE)
+        found = decide(pool[0][0].to(REMOTE))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -9,6 +9,7 @@ from toys import C, D, K, assert_same_state, blobs, fitted_head, mlp, state, tra
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig, adapt, add_class
 from gmm_nig.bayes.moments import Moments
+from gmm_nig.tools import learning
 
 SCANS = [blobs(300, seed=seed) for seed in range(20)]
 
@@ -205,6 +206,17 @@ def test_adapting_follows_a_new_place(name):
     assert (after.labels != labels).sum() < 0.7 * (before.labels != labels).sum()
     assert after.drift.max() < 2 and after.trust.mean() > 0.9
     assert name == "not calibrated" or before.drift.min() > 3
+
+
+def test_adapting_refits_the_weights_where_the_density_alone_cannot_outvote_the_model(monkeypatch):
+    def loss():
+        adapt(uq := BUILDS["wrap"](), [(x, (labels + 1) % C) for x, labels in SCANS[:3]])
+        return torch.nn.functional.nll_loss(uq.predict(x).logits(), (labels + 1) % C)
+
+    x, labels = blobs(2000)
+    refitted = loss()
+    monkeypatch.setattr(learning, "_reweigh", lambda *_: None)
+    assert refitted < 0.7 * loss()
 
 
 def test_adapting_works_beside_a_model_that_left_the_density_no_weight():

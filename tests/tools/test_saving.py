@@ -100,6 +100,8 @@ def test_a_wrong_model_or_file_is_named_and_leaves_the_model_alone(attach, model
         with pytest.raises(ValueError, match="other weights"):
             gmm_nig.load(path, other)
         assert_untouched(other, before)
+    with pytest.raises(ValueError, match=r"load\(path, model\)"):
+        gmm_nig.load(model, path)
     whole, before = path.read_bytes(), state(model)
     flipped = bytearray(whole)
     flipped[whole.index(uq.head.mixture.loc.numpy().tobytes())] ^= 1

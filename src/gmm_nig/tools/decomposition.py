@@ -1,6 +1,5 @@
 """Why a point is uncertain: classes overlap there, or the head knows too little."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,8 @@ from .source import Source, head_of, observe
 __all__ = ["Decomposition", "decompose"]
 
 _RIVALS = 4  # the most probable classes, whose parameters are taken as uncertain
-_TERMS = 1 << 19
+_TERMS = 1 << 17
+_LEAST = -25.0  # a logarithm, so that products of three stay clear of slow denormals
 
 
 class Decomposition(NamedTuple):
@@ -58,24 +58,24 @@ def decompose(source: Source, /, *args: Any, **kwargs: Any) -> Decomposition:
     added = torch.arange(head.num_classes, device=head.device) >= head.linear.outputs
     inside = tempering(mixture.width) * added * (logits is not None)
 
-    information, share = _information(mixture), torch.empty_like(out.entropy).flatten()
-    size = max(1, _TERMS // max(_RIVALS * mixture.components * mixture.width, head.num_classes))
-    columns = share, reading.terms.z, reading.log_q, gate, out.entropy.flatten()
-    for target, z, log_q, s, total in zip(*(t.split(size) for t in columns), strict=True):
-        rivals = log_q.topk(min(_RIVALS, head.num_classes)).indices
-        weight = s * evidence.density_weight[rivals] + (1 - s) * base + inside[rivals]
-        gain = (weight * mixture.present[rivals]).square() * information(z, rivals)
-        q = log_q.double().softmax(1)
-        overlap = torch.ones_like(q).scatter(1, rivals, (-gain / 2).exp().to(q))
-        others = (q * overlap).sum(1, keepdim=True) - q * overlap
-        known = (q * (overlap * others / q.clamp_min(1e-300)).log1p()).sum(1)
-        target.copy_(known / entropy(q).maximum(total))
+    weight = gate * evidence.density_weight + (1 - gate) * base + inside
+    rivals = reading.log_q.topk(min(_RIVALS, head.num_classes)).indices
+    weight = (weight * mixture.present).gather(1, rivals)
+    overlap = weight.square() * _information(mixture, reading.terms.z, rivals, weight > 0)
+    overlap = overlap.div_(-2).clamp_min_(_LEAST).exp_()
+
+    q = reading.log_q.clamp_min(_LEAST).exp_()
+    overlap = torch.ones_like(q).scatter_(1, rivals, overlap.to(q))
+    shared = q * overlap
+    others = (shared.sum(1, keepdim=True) - shared).relu_()
+    known = others.mul_(overlap).div_(q).log1p_().mul_(q).sum(1)
+    share = known / entropy(q).maximum(out.entropy.flatten())
     share = share.view(layout.shape).nan_to_num(0).clamp(0, 1) * out.trust
     return Decomposition((share * out.entropy).to(device), ((1 - share) * out.entropy).to(device))
 
 
-def _information(mixture: ClassMixture) -> Callable[[Tensor, Tensor], Tensor]:
-    """The function that gives k of whitened points, (N, D), for some classes of each, (N, R).
+def _information(mixture: ClassMixture, z: Tensor, classes: Tensor, wanted: Tensor) -> Tensor:
+    """k of whitened points, (N, D), for some classes of each, (N, R); 0 where it is not wanted.
 
     For one component and dimension, with t² = κ(z − μ)² / (2β(κ + 1)), the NIG posterior moves by
 
@@ -96,15 +96,18 @@ def _information(mixture: ClassMixture) -> Callable[[Tensor, Tensor], Tensor]:
         for part in (*mixture.density().components, *factors)
     ]
 
-    def information(z: Tensor, classes: Tensor) -> Tensor:
-        loc, scale, exponent, offset, least, pull, stretch, centre = (
-            part.index_select(0, classes.flatten()).unflatten(0, classes.shape) for part in parts
-        )
-        ratios = loc.sub_(z[:, None, None]).mul_(scale).square_().add_(1).reciprocal_()
-        # Both lines need only the sums of 1/(1 + t²) and of its logarithm over the dimensions.
-        total, tails, width = ratios.sum(-1), -ratios.log_().sum(-1), mixture.width
-        variance = centre.exp() * total - width * (1 + centre) + tails
-        gain = least + pull * (width - total) + stretch * variance.relu()
-        return ((offset - exponent * tails).softmax(-1).square() * gain).sum(-1)
-
-    return information
+    # Class by class, with the points on the last axis, so that all else broadcasts.
+    keys = classes.where(wanted, mixture.num_classes).flatten()
+    pairs = keys.argsort(stable=True).split(keys.bincount(minlength=len(parts[0]) + 1).tolist())
+    result, width = z.new_zeros(classes.numel()), mixture.width
+    for own, *values in zip(pairs, *(part.unsqueeze(-1) for part in parts), strict=False):
+        loc, scale, exponent, offset, least, pull, stretch, centre = values
+        for some in own.split(max(1, _TERMS // loc.numel())) if len(own) else ():
+            points = z[some // classes.shape[1]].T.contiguous()
+            ratios = (points - loc).mul_(scale).square_().add_(1).reciprocal_()
+            # Both lines need only the sums of 1/(1 + t²) and of its logarithm.
+            total, tails = ratios.sum(1), -ratios.log_().sum(1)
+            variance = centre.exp() * total - width * (1 + centre) + tails
+            gain = least + pull * (width - total) + stretch * variance.relu()
+            result[some] = ((offset - exponent * tails).softmax(0).square() * gain).sum(0)
+    return result.view(classes.shape)

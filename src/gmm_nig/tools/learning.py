@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from ..bayes.mixture import ClassMixture
 from ..bayes.moments import Moments
 from ..fitting.crossfit import CrossFit
+from ..fitting.evidence import fit_evidence, thin
 from ..fitting.fit import WITNESSES, sketch
 from ..fitting.places import Places
 from ..fitting.reader import Pass
@@ -28,6 +30,7 @@ from .source import Groups, Source, Step, head_of, reader_of
 __all__ = ["adapt", "add_class"]
 
 _EM_STEPS = 4
+_THINNING = 4  # the weights are fitted on a quarter of the points that a whole fit takes
 _ODDS, _FEW = 0.4, 20  # chosen on simulated stray returns
 
 
@@ -97,8 +100,9 @@ def adapt(
     """Move the classes that a few labelled scans hold to where they lie in a new place.
 
     The whitening, the prior and the other classes' statistics stay as they are. A model's logits
-    know only the past, so they yield to the density by the new scans' share of the evidence.
-    Drift is then measured from the new place, so a distant old one is faded.
+    know only the past, so by the new scans' share of the evidence they yield to the density, and
+    the readout's weights move to those that these scans fit. Drift is then measured from the new
+    place, so a distant old one is faded.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
@@ -119,11 +123,13 @@ def adapt(
         )
     with _changing(source) as twin:
         mixture, past = twin.mixture, twin.mixture.evidence.clamp_max(memory)
-        fresh = mixture.average(counts[1] / (counts[1] + past).clamp_min(1e-300))
+        fresh = counts[1] / (counts[1] + past).clamp_min(1e-300)
+        shares = mixture.average(fresh), float((fresh * mixture.present).max())
         _introduce(twin, (counts[0] > 0) & ~mixture.present, _ODDS)
         _update(mixture, points.features, points.labels, counts, memory)
         if points.around is not None:
-            _lean_on_density(twin, fresh)
+            _lean_on_density(twin, shares[0])
+            _reweigh(twin, sample, shares[1])
         _recentre(twin, sample)
         some = torch.arange(WITNESSES // 2) * len(points.labels) // (WITNESSES // 2)
         twin.witnesses[:WITNESSES:2] = sketch(points.features[some])
@@ -216,10 +222,28 @@ def _lean_on_density(head: GMMNIGHead, share: float) -> None:
     head.status.set(shortlist=head.num_classes)
 
 
+def _reweigh(head: GMMNIGHead, sample: Sample, share: float) -> None:
+    """Move the evidence part of the way to its fit on these points. All of it would overfit."""
+    evidence, present = head.readout.evidence, head.mixture.present & head.readout.valid
+    index, weights = thin(sample.weights, _THINNING * len(present))
+    points, fitted = sample.points.select(index), copy.deepcopy(evidence)
+    data = points.labels, weights, torch.arange(len(index)) % 2
+    terms = _scoring(head).terms(points, data[2], head.readout)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the model is poor here is no news
+        fit_evidence(fitted, terms, data, present, head.config, sample.traits[2])
+    for name in "model_weight", "density_weight", "context_weight", "correction", "bias":
+        getattr(evidence, name).lerp_(getattr(fitted, name), share)
+
+
+def _scoring(head: GMMNIGHead) -> CrossFit:
+    nothing = torch.empty(0, dtype=torch.int64)
+    return CrossFit(head.mixture, Places(1, nothing, nothing), [head.mixture])
+
+
 def _recentre(head: GMMNIGHead, sample: Sample) -> None:
     """Make these scans the ordinary ones, to which the evidence applies unfaded."""
-    trust, nothing = head.readout.trust, torch.empty(0, dtype=torch.int64)
-    scoring = CrossFit(head.mixture, Places(1, nothing, nothing), [head.mixture])
+    trust, scoring = head.readout.trust, _scoring(head)
     terms = scoring.scans(sample.scans, head.readout).terms
     median, high = terms.surprise.quantile(terms.z.new_tensor([0.5, 0.9]))
     trust.typical.clamp_(min=median)
