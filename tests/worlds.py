@@ -4,15 +4,15 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from toys import train
 from torch import nn
+from toys import train
 
 WIDTH, CLASSES, SIZE = 8, 4, (24, 32)
 _MEANS = 0.8 * torch.randn(CLASSES, WIDTH, generator=torch.Generator().manual_seed(5))
 
 
 def scan(place, frame=0):
-    """An image, (1, 8, 24, 32), and its labels. A place has its own mix of classes and its look."""
+    """An image, (1, 8, 24, 32), and its labels. A place has its own mix and look of classes."""
     own = torch.Generator().manual_seed(1000 + place)
     looks = _MEANS + 0.25 * torch.randn(CLASSES, WIDTH, generator=own)
     mix = torch.rand(CLASSES, generator=own) ** 2 + 0.15

@@ -44,7 +44,9 @@ def test_a_class_with_no_statistics_keeps_the_models_probability():
 def test_classes_off_the_shortlist_get_its_least_density():
     density, model = torch.tensor([[-1.0, -5, 0, -9, -2]]), torch.tensor([[4.0, 3, 0, 1, 9]])
     present = torch.tensor([True] * 4 + [False])
-    assert shortlisted(lambda c: density.gather(1, c), model, present, 2).tolist() == [[-1, -5, -5, -5, -5]]
+    assert shortlisted(lambda c: density.gather(1, c), model, present, 2).tolist() == [
+        [-1, -5, -5, -5, -5]
+    ]
 
 
 def test_the_fade_goes_to_the_prior_and_not_to_the_uniform_distribution():

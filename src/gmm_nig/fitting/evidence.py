@@ -28,7 +28,7 @@ def thin(weights: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 
 
 def shortlist(model: Tensor, labels: Tensor, weights: Tensor) -> int:
-    """The fewest of the model's likeliest classes, of 4, 8, 16, …, that hold nearly every label."""
+    """How many of the model's likeliest classes, of 4, 8, 16, …, hold nearly every label."""
     above = (model >= model.gather(1, labels.unsqueeze(1))).sum(1)
     size = 4
     while (
@@ -87,7 +87,8 @@ def fit_evidence(
     evidence.correction.zero_()
     evidence.bias.copy_(evidence.log_frequency * alone)
     if fits:
-        fitted, logits, shares = validate(problem, fold, base[slots], config.class_biases)
+        by_class = config.class_biases
+        fitted, logits, shares = validate(problem, fold, base[slots], by_class, by_class)
         scales[slots] = fitted.scales
         evidence.bias += fitted.bias
         evidence.correction[:, : len(z)] = fitted.correction
@@ -106,27 +107,28 @@ def fit_evidence(
 def _absurdity(
     own: Tensor, labels: Tensor, weights: Tensor, classes: int
 ) -> tuple[str, bool] | None:
-    """Why the model's labels cannot be what held-out scans give, and whether to fit all the same."""
+    """Why held-out scans cannot give such labels, and whether to fit all the same."""
     mass = weights / weights.sum()
     lower, accuracy, higher = (float(mass @ (own + step == labels).float()) for step in (-1, 0, 1))
     chance = float(own.bincount(mass, classes) @ labels.bincount(mass, classes))
     if max(lower, higher) > max(2 * accuracy, 0.6) and max(lower, higher) > 1.5 * chance:
         step = "+" if higher > lower else "−"
         return (
-            f"The model is right on {accuracy:.0%} of the points, but on {max(lower, higher):.0%} if "
-            f"its channel k means label k {step} 1. The labels are probably shifted by one.",
+            f"The model is right on {accuracy:.0%} of the points, but on {max(lower, higher):.0%} "
+            f"if its channel k means label k {step} 1. The labels are probably shifted by one.",
             True,
         )
     if accuracy < chance + 0.05 * (1 - chance) and chance < 0.95:
         return (
-            f"The model is right on {accuracy:.0%} of the points, no better than chance. Either it "
-            "is untrained, or its channels are not numbered as the labels are.",
+            f"The model is right on {accuracy:.0%} of the points, no better than chance. Either "
+            "it is untrained, or its channels are not numbered as the labels are.",
             True,
         )
     if accuracy > _MEMORISED and chance < 0.95:
         return (
-            f"The model is right on {accuracy:.1%} of the points, so this is probably its training "
-            "set, and its probabilities are left as they are. Pass held-out scans as calibration=.",
+            f"The model is right on {accuracy:.1%} of the points, so this is probably its "
+            "training set, and its probabilities are left as they are. Pass held-out scans as "
+            "calibration=.",
             False,
         )
     return None

@@ -19,7 +19,7 @@ _DRAWS = 8  # scans from which it can be told that they differ by chance alone
 
 
 class Signatures(NamedTuple):
-    """The whitened class means of G groups, (G, C, D), their points, (G, C), and variances, (C,)."""
+    """G groups' whitened class means, (G, C, D), their points, (G, C), and variances, (C,)."""
 
     means: Tensor
     counts: Tensor

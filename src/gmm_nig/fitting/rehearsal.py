@@ -52,8 +52,8 @@ def disturbance(seeds: Tensor, scans: Tensor) -> Change:
     """A function that disturbs any image or table of numbers, each scan in its own way.
 
     With a strength s from 0 to 1.5 and a channel's deviation σ, a scan gets some of: a gain
-    exp(0.5·s·ε) and an offset 0.6·s·σ·ε for each channel; noise of up to 0.25·s·σ; and 0.4·s of its
-    points set to zero. A point that is zero throughout is empty, and stays so.
+    exp(0.5·s·ε) and an offset 0.6·s·σ·ε for each channel; noise of up to 0.25·s·σ; and 0.4·s of
+    its points set to zero. A point that is zero throughout is empty, and stays so.
 
     Args:
         seeds: One for each scan, (G,).
@@ -114,7 +114,7 @@ def _passes(sample: Sample, reader: Reader, disturb: Disturb | None) -> Iterator
             if batch.labels is None:
                 raise ValueError(
                     f"Expected disturb to keep the {len(replay.scans)} points of a batch with no "
-                    f"labels, received {len(batch.real)}. Set points to zero rather than drop them."
+                    f"labels, received {len(batch.real)}. Set points to zero; do not drop them."
                 )
             index = torch.arange(0, len(batch.real), 1 + len(batch.real) // len(index))
             clean = clean.new_zeros(len(index), clean.shape[1])
@@ -126,7 +126,7 @@ def _passes(sample: Sample, reader: Reader, disturb: Disturb | None) -> Iterator
 
 
 def _replayed(replay: Replay, raw: Any, reader: Reader, repeat: int) -> Any:
-    """The batch under our own disturbance; None if the model cannot take it, or does not notice."""
+    """The batch under our disturbance; None if the model cannot take it or does not notice."""
     try:
         batch = reader.read(raw, disturbance(replay.seeds + repeat, replay.scans))
     except (AssertionError, IndexError, RuntimeError, ValueError):

@@ -75,9 +75,8 @@ class Summary:
         own = [rows[name].gather(1, labels[:, None])[:, 0] for name in ("after", over)]
         ours, theirs = (folds.bincount(-p.clamp_min(1e-30).log().double() * weights) for p in own)
         each = (1 - ours / theirs)[theirs > 0]
-        return float(1 - ours.sum() / theirs.sum()), float(each.std()) if len(
-            each
-        ) > 1 else math.nan
+        spread = float(each.std()) if len(each) > 1 else math.nan
+        return float(1 - ours.sum() / theirs.sum()), spread
 
     @property
     def verdict(self) -> str:
@@ -100,8 +99,8 @@ class Summary:
                 "Better than the softmax" if count >= 4 else "Better on scans like these only"
             )
         return (
-            f"{opening}: the NLL changes by {-gain:+.1%} ± {spread:.1%} against the softmax, and by "
-            f"{-beyond:+.1%} ± {more:.1%} against a temperature, on held-out {scope}. {data}"
+            f"{opening}: the NLL changes by {-gain:+.1%} ± {spread:.1%} against the softmax, and "
+            f"by {-beyond:+.1%} ± {more:.1%} against a temperature, on held-out {scope}. {data}"
         )
 
     def __repr__(self) -> str:

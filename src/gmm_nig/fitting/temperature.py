@@ -54,8 +54,9 @@ def fit_temperature(
     problem = Problem(scores.unsqueeze(0), scores[:0], offset, labels[keep].cpu(), mass)
     scans = None if groups is None else groups.cpu()[keep.cpu()].unique(return_inverse=True)[1]
     if scans is not None and scans.any():
-        fitted = validate(problem, scans * 2 // (scans.max() + 1), mass.new_ones(1), bias).weights
+        halves = scans * 2 // (scans.max() + 1)
+        fitted = validate(problem, halves, mass.new_ones(1), bias, slopes=False).weights
     else:
-        fitted = fit_weights(problem, temperature(problem, scores).view(1), biases=bias, slopes=False)
+        fitted = fit_weights(problem, temperature(problem, scores).view(1), bias, slopes=False)
     shift = fitted.bias.masked_fill(ignored, LOG_FLOOR).to(logits.device)
     return 1 / max(fitted.scales[0, 0].item(), 1e-6), shift

@@ -137,7 +137,9 @@ def fit_weights(problem: Problem, start: Tensor, biases: bool, slopes: bool) -> 
     )
 
 
-def validate(problem: Problem, fold: Tensor, base: Tensor, class_biases: bool) -> Validated:
+def validate(
+    problem: Problem, fold: Tensor, base: Tensor, biases: bool, slopes: bool
+) -> Validated:
     """Cross-validate, and shrink towards the scales `base`, (T,), under a temperature.
 
     The temperature stays if it helps the folds that it was not fitted on. The rest is stacked on
@@ -150,11 +152,11 @@ def validate(problem: Problem, fold: Tensor, base: Tensor, class_biases: bool) -
         rest = problem.select(fold != held)
         factor = temperature(rest, logits[:, fold != held])
         tempered[:, fold == held] *= factor
-        fitted = fit_weights(rest, factor * base, class_biases, class_biases)
+        fitted = fit_weights(rest, factor * base, biases, slopes)
         for total, part in zip(parts, problem.select(fold == held).parts(fitted), strict=True):
             total[:, fold == held] = part
     factor = temperature(problem, logits)
-    fitted = fit_weights(problem, factor * base, class_biases, class_biases)
+    fitted = fit_weights(problem, factor * base, biases, slopes)
     if problem.loss(tempered) < problem.loss(logits):
         logits, base = tempered, factor * base
     parts[0] -= logits

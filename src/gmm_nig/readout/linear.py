@@ -40,10 +40,11 @@ class LinearTerm(FixedPrecision):
         elif given is not None and given.shape == (features.shape[0], own, *features.shape[2:]):
             logits = plain(given).to(features.device)
         else:
+            received = given if given is None else tuple(given.shape)
             raise ValueError(
                 f"Expected the model's logits as host_logits, {own} for each point of features "
-                f"{tuple(features.shape)}, received {given if given is None else tuple(given.shape)}. "
-                "For a loader, wrap the classifier; for no logits, build the head with hosted=False."
+                f"{tuple(features.shape)}, received {received}. For a loader, wrap the "
+                "classifier; for no logits, build the head with hosted=False."
             )
         if not len(self.odds):
             return logits
@@ -57,7 +58,7 @@ class LinearTerm(FixedPrecision):
         return torch.cat([logits, added], -1).movedim(-1, 1)
 
     def start(self, mixture: ClassMixture, log_frequency: Tensor) -> None:
-        """Set the layer to the fitted classes' linear discriminant, for training to resume from."""
+        """Set the layer to the classes' linear discriminant, for training to resume from."""
         if self.layer is not None:
             (center, matrix, *_), means = mixture.density(), mixture.class_means()[: self.outputs]
             with full_precision(means):

@@ -68,7 +68,9 @@ class Terms(NamedTuple):
         return cls(*terms[:4], *around, (around[0].exp() * present).sum(1))
 
     def select(self, index: Tensor) -> "Terms":
-        return self._make(column[index] if isinstance(column, Tensor) else column for column in self)
+        return self._make(
+            column[index] if isinstance(column, Tensor) else column for column in self
+        )
 
 
 def log_probs(logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
