@@ -1,5 +1,7 @@
 """Means over the points around each point, within its own scan."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,7 +27,8 @@ SCALES = len(WINDOWS)
 
 def has_neighbourhoods(layout: Layout) -> bool:
     """Whether points have positions, or lie in an image or a volume."""
-    return layout.coords is not None or (len(layout.shape) in (3, 4) and max(layout.shape[1:]) > 1)
+    grid = len(layout.shape) in (3, 4) and math.prod(layout.shape[1:]) > 1
+    return layout.coords is not None or grid
 
 
 def kernel_points(layout: Layout) -> Points:
