@@ -13,12 +13,14 @@ from functools import partial
 import training_camvid as camvid
 import training_cost
 import training_lidar as lidar
+import training_published as published
 from training_scores import show
 
 TABLES = {
     "camvid": ("CamVid, 900 steps", camvid.uncalibrated),
     "calibrated": ("CamVid, fitted on other test places", camvid.calibrated),
     "short": ("CamVid, 300 steps", partial(camvid.uncalibrated, steps=camvid.SHORT)),
+    "published": ("The paper's rule on CamVid, 300 steps", published.compared),
     "small": ("The small LiDAR net", lidar.small),
     "ptv3": ("A narrow PTv3", lidar.ptv3),
 }

@@ -65,7 +65,11 @@ def both(data, seed, steps, joint):
 
 
 def uncalibrated(data, seed, steps=resnet.STEPS):
-    own = both(data, seed, steps, False) if steps == SHORT else {"Softmax": softmax(data, seed, steps)}
+    own = (
+        both(data, seed, steps, False)
+        if steps == SHORT
+        else {"Softmax": softmax(data, seed, steps)}
+    )
     return scored(data, own | both(data, seed, steps, True))
 
 

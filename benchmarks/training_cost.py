@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gmm_nig
 
 POINTS, WIDTH, CLASSES = 65_536, 64, 20
-WARM_UP, CYCLE, ROUNDS = 64, 8, 3
+WARM_UP, CYCLE, ROUNDS = 256, 31, 2  # from then on, a cycle has one update
 
 
 class Calls(TorchDispatchMode):
@@ -53,14 +53,16 @@ def main():
             loss(x, labels).backward()
         return (time.process_time() - start) / steps
 
-    losses = contestants()
+    losses, few = contestants(), (x[:512].detach().requires_grad_(), labels[:512])
     for loss in losses.values():
-        run(loss, WARM_UP, x[:512].detach().requires_grad_(), labels[:512])
+        run(loss, WARM_UP, *few)
     times = torch.tensor([[run(loss, CYCLE) for loss in losses.values()] for _ in range(ROUNDS)])
-    times = times.median(0).values
-    print("\n| A step | ms | × Linear | Operator calls | … that are not views |\n" + "|---" * 5 + "|")
+    times = times.amin(0)
+    print(
+        "\n| A step | ms | × Linear | Operator calls | … that are not views |\n" + "|---" * 5 + "|"
+    )
     for (name, loss), seconds in zip(losses.items(), times, strict=True):
         with Calls() as calls:
-            run(loss, CYCLE)
+            run(loss, CYCLE, *few)
         counts = f"{calls.views.total() / CYCLE:.0f} | {calls.views[False] / CYCLE:.0f}"
         print(f"| {name} | {1000 * seconds:.0f} | {seconds / times[0]:.2f} | {counts} |")

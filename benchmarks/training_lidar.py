@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -75,6 +76,8 @@ class PTv3(nn.Module):
     def __init__(self):
         super().__init__()
         sys.path.append(str(PACKAGES))
+        # ocnn gives the z-order. Its models, which are not used, would import torchvision.
+        sys.modules["ocnn.models"] = ModuleType("ocnn.models")
         import spconv.pytorch as spconv
         from torch_pointcloud.models.point_transformer_v3 import PointTransformerV3Segmentation
 

@@ -55,7 +55,8 @@ def show(title, seeds):
     for row in seeds[0]:
         values = torch.stack([rows[row] for rows in seeds if row in rows])
         cells = [
-            f"{column.mean():.{digits}f}" + (f" ± {column.std():.{digits}f}" if column[1:].numel() else "")
+            f"{column.mean():.{digits}f}"
+            + (f" ± {column.std():.{digits}f}" if column[1:].numel() else "")
             for column, (_, digits) in zip(values.T, COLUMNS.values(), strict=True)
         ]
         each = ", ".join(f"{value:.1f}" for value in values[:, 0])

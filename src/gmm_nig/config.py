@@ -23,6 +23,8 @@ class HeadConfig:
         scan_doubt: Judge each scan as a whole too. Off leaves each point's trust to itself.
         keep_labels: Report the labels of the model's logits, with their calibrated probability.
         momentum: The share of a class's statistics that survives one update with that class.
+        anchor: While gradients pass through the density, keep the prior fixed, and give it this
+            share of each mean. At 0 the prior follows the data.
         update_points: The most points of one class that an update reads.
         max_features: Wider features are projected to this width first.
         generative_weight: The generative loss's share; the rest is Lovász + focal.
@@ -48,6 +50,7 @@ class HeadConfig:
     correction: bool = True
     scan_doubt: bool = True
     keep_labels: bool = False
+    anchor: float = 0.0
 
     def __post_init__(self) -> None:
         for name in "prior_strength", "prior_scale", "saturation", "update_points", "max_features":
@@ -57,7 +60,9 @@ class HeadConfig:
         for name in "scan_correlation", "momentum", "generative_weight":
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"Expected {name} from 0 to 1, received {getattr(self, name)}.")
+        if not 0 <= self.anchor < 1:
+            raise ValueError(f"Expected anchor from 0 to below 1, received {self.anchor}.")
 
 
-# Plain Bayes' rule with uniform class priors. The paper gives no prior; this one is our best.
-PUBLISHED = HeadConfig(whiten=False, scaling=False, doubt=False, prior_scale=20.0)
+# Plain Bayes' rule with uniform class priors. The paper gives no prior; this one trains best.
+PUBLISHED = HeadConfig(whiten=False, scaling=False, doubt=False, prior_scale=20.0, anchor=0.7)

@@ -140,6 +140,8 @@ class GMMNIGHead(FixedPrecision):
             return self._first_logits(features)
         if (logits := self.logits(features, host_logits)) is not None:
             return logits
+        if self.config.anchor and features.requires_grad:
+            self.mixture.anchored = True
         evidence = self.readout.evidence
         density = self.mixture.log_density(features).movedim(1, -1)
         density = density.where(~density.isnan(), 0)
@@ -197,7 +199,7 @@ class GMMNIGHead(FixedPrecision):
     ) -> None:
         """One streaming Sinkhorn-EM and conjugate step, which ends any calibration.
 
-        After the first 64 calls, only every eighth takes its batch, since features change slowly.
+        Features change ever more slowly, so after 16 calls fewer are taken: at last 1 in 31.
         """
         features, status = check_features(features, self.in_features).detach(), self.status
         eager, ranks = not torch.compiler.is_compiling(), Ranks.of(self.sync, self.device)

@@ -1,12 +1,14 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from toys import blobs
 
 import gmm_nig
-from gmm_nig import GMMNIGHead, HeadConfig, discriminative_loss
+from gmm_nig import PUBLISHED, GMMNIGHead, HeadConfig, discriminative_loss
 from gmm_nig.fitting.online import OnlineWeights
 from gmm_nig.readout import Terms
 from gmm_nig.support.collectives import Ranks
@@ -54,7 +56,10 @@ def test_with_its_own_loss_a_model_trains_bit_for_bit_as_under_softmax():
 def test_a_bare_head_trains_as_a_replaced_classifier_does():
     bare = network()
     model, head = copy.deepcopy(bare), GMMNIGHead(8, 3)
-    head.linear.layer.load_state_dict({"weight": bare[-1].weight.flatten(1), "bias": bare[-1].bias})
+    head.linear.layer.load_state_dict(
+        {"weight": bare[-1].weight.flatten(1), "bias": bare[-1].bias}
+    )
+    head.status.set(trained=1)  # as after its first backward pass
     bare[-1], uq = nn.Identity(), gmm_nig.replace_classifier(model)
     torch.manual_seed(1)
     train(model, lambda _, labels: uq.loss(labels), 3)
@@ -62,15 +67,14 @@ def test_a_bare_head_trains_as_a_replaced_classifier_does():
     train(bare, head.loss, 3, head)
     images = blocks()[0]
     expected = uq.predict(images).probs
-    torch.testing.assert_close(head.predict(bare(images)).probs, expected, atol=0.01, rtol=0)
+    torch.testing.assert_close(head.predict(bare(images)).probs, expected, atol=1e-3, rtol=0)
 
 
 def test_the_discriminative_gradient_takes_the_linear_term_alone():
     torch.manual_seed(0)
     head = GMMNIGHead(3, 3, config=HeadConfig(generative_weight=0))
-    for _ in range(4):
-        head.loss(*blocks())
-    assert head.readout.evidence.base[1] > 0
+    head.loss(*blocks()).backward()
+    head.readout.evidence.base.fill_(1)
     x, labels = blocks()
     logits = head.linear.layer(x.requires_grad_().movedim(1, -1)).movedim(-1, 1)
     expected = torch.autograd.grad(discriminative_loss(logits, labels), x)
@@ -137,3 +141,50 @@ def test_a_resumed_run_goes_on_as_an_unbroken_one():
     for batch in batches[67:]:
         assert head.loss(*batch) == resumed.loss(*batch)
     torch.testing.assert_close(resumed.state_dict(), head.state_dict(), atol=0, rtol=0)
+
+
+def test_the_published_rule_learns_a_rare_class_only_with_a_fixed_prior():
+    def batch(size):
+        labels = (torch.rand(size) < 0.1).long()
+        return torch.randn(size, 4) + 0.6 * labels[:, None], labels
+
+    def loss_after_training(anchor):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 32), nn.BatchNorm1d(32), nn.ReLU())
+        head = GMMNIGHead(32, 2, config=replace(PUBLISHED, anchor=anchor))
+        optimiser = torch.optim.AdamW(model.parameters(), 0.02)
+        for x, labels in (batch(256) for _ in range(100)):
+            optimiser.zero_grad()
+            head.loss(model(x), labels).backward()
+            optimiser.step()
+        x, labels = batch(4000)
+        return F.cross_entropy(head.eval()(model.eval()(x)), labels)
+
+    assert loss_after_training(PUBLISHED.anchor) < 0.8 * loss_after_training(0)
+
+
+def test_an_anchor_holds_its_share_of_each_mean():
+    head, (x, labels) = GMMNIGHead.as_published(8, 3, 1), blobs(3000)
+    prior = head.mixture.posterior.prior_mean.clone()
+    head.loss(x.requires_grad_(), labels)
+    means = head.mixture.mean
+    expected = means.lerp(prior, PUBLISHED.anchor)
+    torch.testing.assert_close(head.mixture.posterior.mean, expected)
+    torch.testing.assert_close(head.mixture.class_means(), means.float())
+
+
+def test_features_that_do_not_learn_get_no_anchor():
+    head, (x, labels) = GMMNIGHead.as_published(8, 3), blobs()
+    free = GMMNIGHead(8, 3, config=replace(PUBLISHED, anchor=0))
+    head.loss(x, labels), free.loss(x, labels)
+    torch.testing.assert_close(head.predict(x).probs, free.predict(x).probs)
+
+
+def test_updates_thin_out_but_never_stop():
+    head, batch, taken = GMMNIGHead(8, 3), blobs(30), []
+    for step in range(400):
+        before = head.mixture.points.sum()
+        head.update(*batch)
+        taken += [step] * bool(head.mixture.points.sum() > before)
+    gaps = torch.tensor(taken).diff()
+    assert (gaps[:16] == 1).all() and gaps.max() < 2 * 31 and (gaps[-3:] == 31).all()

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..config import HeadConfig
+from ..kernels.reference import whiten
 from ..support.collectives import Ranks
 from ..support.internals import FixedPrecision, in_backward
-from ..support.precision import TINY, at_least_float32, full_precision
+from ..support.precision import TINY, at_least_float32
 from .moments import Moments
 from .nig import NIGPosterior
 from .sinkhorn import SinkhornEM
@@ -18,6 +19,7 @@ from .whitening import whitening_matrix
 __all__ = ["ClassMixture", "join"]
 
 _MEAN_PRIOR = 0.02  # κ₀ of a component's mean about its class's
+_APART = 1.5  # each coordinate of the prior mean of a class with no data, if it is an anchor
 _FULL_UPDATE = 16  # fewer points of a class than this make it forget less
 
 
@@ -30,9 +32,11 @@ class ClassMixture(FixedPrecision):
     Attributes:
         count, mean, scatter: The statistics in float64: (M,), (M, D), (M, D, D).
         points, evidence: Each class's points so far, raw and discounted, (C,).
-        projection: P, (D, F), where the F features are more than `max_features`. All else is of P·x.
+        projection: P, (D, F), if F is above `max_features`. All else is then of P·x.
         center, matrix: The whitening z = matrix·(P·x − center).
         posterior: The NIG posterior of the components, in whitened coordinates.
+        anchored: Whether updates keep the whitening and the prior. With means that only follow the
+            features, no shift of the features can correct a class's bias, and training stalls.
     """
 
     count: Tensor
@@ -77,6 +81,7 @@ class ClassMixture(FixedPrecision):
         alpha = config.prior_strength / 2
         self.posterior = NIGPosterior(m, d, alpha=alpha, saturation=config.saturation)
         self._replay: kernels.Mixture | None = None
+        self.anchored = False
         self.rewhiten()
 
     @property
@@ -101,35 +106,28 @@ class ClassMixture(FixedPrecision):
 
     def whiten(self, x: Tensor) -> Tensor:
         """z: (*, F) to (*, D)."""
-        x, (center, matrix, *_) = at_least_float32(x), self.density()
-        with full_precision(x):
-            return (x - center) @ matrix.T.to(x)
+        return whiten(at_least_float32(x), *self.density()[:2])
 
     def project(self, x: Tensor) -> Tensor:
-        """P·x: (*, F) to (*, D). In float64, since TF32 would round features that have an offset."""
+        """P·x: (*, F) to (*, D). In float64, since TF32 would round features with an offset."""
         if self.projection is None:
             return x.float()
         home = self.count.device
         return (x.to(home).double() @ self.projection.to(home).double().T).float().to(x.device)
 
     def log_density(self, features: Tensor) -> Tensor:
-        """d, (N, C) or (B, C, *), differentiable in the features and in a projection that learns."""
-        density = self.density()
+        """d, (N, C) or (B, C, *), differentiable in the features and a learning projection."""
         if self.projection is not None and self.projection.requires_grad:
             features = self.project(features.movedim(1, -1)).movedim(-1, 1)
-            density = density._replace(center=self.center, matrix=self.matrix)
+        # Activation checkpointing runs this again during backward, after the update.
         if self.training and not torch.compiler.is_compiling():
-            # Activation checkpointing runs this again during backward, after the update.
-            if self._replay is None or not in_backward():
-                center, matrix, *parts = (t.clone() for t in (*density[:2], *density.components))
-                self._replay = kernels.Mixture(
-                    center, matrix, kernels.Components(*parts), density[3]
-                )
-            density = self._replay
-        return kernels.class_log_density(features, density)
+            if in_backward() and self._replay is not None:
+                return kernels.class_log_density(features, self._replay)
+            self._replay = None
+        return kernels.class_log_density(features, self._differentiable())
 
     def score(self, x: Tensor, weights: Tensor, classes: slice = slice(None)) -> Tensor:
-        """Projected points, (C, P, D), of weights (C, P), under their class's components: (C, P, K).
+        """Projected points, (C, P, D), of weights (C, P), under their own components: (C, P, K).
 
         A class with no statistics is cut into K slices across its widest direction.
         """
@@ -150,6 +148,10 @@ class ClassMixture(FixedPrecision):
             x, weights: Some points of each class, (C, P, F), and how many each stands for, (C, P).
             counts: The batch's points and evidence of each class, (2, C).
         """
+        if not torch.compiler.is_compiling() and self._replay is None:
+            center, matrix, parts, classes = self._differentiable()
+            parts = parts._make(part.clone() for part in parts)
+            self._replay = kernels.Mixture(center.clone(), matrix.clone(), parts, classes)
         home, x = self.count.device, self.project(x)
         batch = self.em(x.to(home), self.score(x, weights), weights, full=True).pool(ranks)
         points, evidence = ranks.total(counts.to(home).double())[0]
@@ -157,7 +159,7 @@ class ClassMixture(FixedPrecision):
         self.moments.scale_(keep.repeat_interleave(self.components)).merge_(batch)
         self.points += points
         self.evidence += evidence
-        self.rewhiten()
+        self.infer() if self.anchored else self.rewhiten()
 
     def restart(self, moments: Moments, counts: Tensor) -> None:
         """Replace the statistics, and the points and evidence, (2, C)."""
@@ -199,14 +201,18 @@ class ClassMixture(FixedPrecision):
         center, matrix = (t.to(self.mean.device).double() for t in (self.center, self.matrix))
         share, class_mean = self.classes()
         present = (self.points > 0).repeat_interleave(k)
-        # Classes with no data sit just off the centre, so that even the first step has gradients.
-        wave = torch.arange(self.mean.numel(), device=present.device).view_as(self.mean).double()
-        blank = 0.01 * wave.square().sin()
-        posterior.prior_mean.copy_(
-            ((class_mean - center) @ matrix.T).where(present[:, None], blank)
-        )
-        posterior.prior_kappa.copy_(torch.where(present, _MEAN_PRIOR, 1.0))
         evidence = self.evidence.repeat_interleave(k) * share
+        if self.anchored:
+            odds = self.config.anchor / (1 - self.config.anchor)
+            posterior.prior_kappa.copy_((odds * evidence).clamp_min(1))
+        else:
+            # Classes with no data sit off the centre, so that even the first step has gradients.
+            wave = torch.arange(self.mean.numel(), device=present.device).view_as(self.mean)
+            blank = wave.unflatten(0, (-1, k))[:, 0].double().square().sin().sign().repeat_interleave(k, 0)
+            blank = blank * (_APART if self.config.anchor else 0.01)
+            means = (class_mean - center) @ matrix.T
+            posterior.prior_mean.copy_(means.where(present[:, None], blank))
+            posterior.prior_kappa.copy_(torch.where(present, _MEAN_PRIOR, 1.0))
         squares = ((self.scatter @ matrix.T) * matrix.T).sum(1)
         squares = squares * (evidence / self.count.clamp_min(TINY)).unsqueeze(1)
         whitened = (self.mean - center) @ matrix.T
@@ -219,6 +225,10 @@ class ClassMixture(FixedPrecision):
 
     def class_means(self) -> Tensor:
         """Each class's mean in whitened coordinates, (C, D)."""
+        if self.config.anchor:
+            return (
+                self.classes()[1][:: self.components].to(self.matrix) - self.center
+            ) @ self.matrix.T
         return self.posterior.prior_mean[:: self.components].to(self.matrix)
 
     def classes(self) -> tuple[Tensor, Tensor]:
@@ -227,6 +237,12 @@ class ClassMixture(FixedPrecision):
         share = count / count.sum(1, keepdim=True).clamp_min(TINY)
         mean = (share.unsqueeze(1) @ self.mean.unflatten(0, count.shape)).squeeze(1)
         return share.flatten(), mean.repeat_interleave(self.components, 0)
+
+    def _differentiable(self) -> kernels.Mixture:
+        """`density`, less a projection that learns."""
+        if self.projection is not None and self.projection.requires_grad:
+            return self.density()._replace(center=self.center, matrix=self.matrix)
+        return self.density()
 
 
 def join(projection: Tensor, center: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:

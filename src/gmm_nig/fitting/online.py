@@ -44,7 +44,7 @@ class OnlineWeights(FixedPrecision):
 
         Args:
             labels: C for a point to pass over, (N,).
-            valid, used: The classes that can be predicted, (C,), and the terms that count, (2 + S,).
+            valid, used: The classes to predict, (C,), and the terms that count, (2 + S,).
         """
         assert terms.model is not None and terms.context is not None
         x = torch.cat([terms.model[:, None], terms.density[:, None], terms.context], 1)

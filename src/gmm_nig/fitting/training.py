@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..bayes.mixture import ClassMixture
-from ..losses import discriminative_loss, generative_loss
+from ..losses import discriminative_term, generative_term
 from ..readout import Readout
 from ..support.collectives import Ranks
 from ..support.points import by_class, rows, some_positions
@@ -14,13 +14,13 @@ from .reader import Pass
 
 __all__ = ["due", "joint_loss", "learn"]
 
-_WARM_UP, _INTERVAL = 64, 8
+_LONGEST_GAP = 31  # between updates; a prime, so that a cycling loader shows every batch
 _POINTS = 4096  # of a batch, for the generative loss and for the base evidence
 
 
 def due(updates: int) -> bool:
-    """Whether this update takes its batch: each at first, and later every eighth."""
-    return updates < _WARM_UP or updates % _INTERVAL == 0
+    """Whether this update takes its batch: the first 16, then 8 for each doubling."""
+    return updates % min(2 ** max(updates.bit_length() - 4, 0), _LONGEST_GAP) == 0
 
 
 def joint_loss(
@@ -35,13 +35,12 @@ def joint_loss(
     config, ignore = mixture.config, mixture.num_classes
     some = some_positions(len(coarse), _POINTS, coarse.device)
     density = mixture.log_density(rows(features, some))
-    generative = generative_loss(density, coarse[some], mixture.width, ignore_index=ignore)
+    own = coarse[some]
+    generative = generative_term(density, own, own == ignore) / mixture.width
     if fine.shape[1:] != logits.shape[2:]:
         logits = F.interpolate(logits, fine.shape[1:], mode="bilinear", align_corners=False)
-    rest = discriminative_loss(
-        logits, fine, gamma=config.focal_gamma, ignore_index=ignore, weight=weight
-    )
-    return config.generative_weight * generative + (1 - config.generative_weight) * rest
+    rest = discriminative_term(logits, fine, fine == ignore, config.focal_gamma, weight)
+    return rest.lerp(generative, config.generative_weight)
 
 
 def learn(

@@ -39,8 +39,8 @@ class GMMSegHead(nn.Module):
     """Diagonal Gaussians on the unit sphere, fitted by hard Sinkhorn-EM from queues of features.
 
     A class scores its best component, and a layer norm across classes gives the logits. The
-    original's queue of 32,000 and momentum of 0.999 suit a long run. In a short one its means
-    would stay random, so by default both shrink below 40,000 steps.
+    original's queue of 32,000 would stay full of noise in a short run, so by default it shrinks
+    below 40,000 steps. The momentum must not: training stalls if the means follow the features.
     """
 
     mean: Tensor
@@ -54,11 +54,10 @@ class GMMSegHead(nn.Module):
         steps: int,
         components: int = 5,
         memory: int | None = None,
-        momentum: float | None = None,
+        momentum: float = 0.999,
     ) -> None:
         super().__init__()
         memory = max(_PER_STEP, memory or min(32_000, steps * 4 // 5))
-        momentum = min(0.999, 1 - _PER_STEP / memory) if momentum is None else momentum
         self.components, self.momentum = components, momentum
         self.feature_norm, self.class_norm = nn.LayerNorm(FEATURES), nn.LayerNorm(classes)
         total = classes * components

@@ -1,0 +1,79 @@
+"""The paper's heads and GMMSeg's on the ResNet-18 net, with its loss, steps and batches."""
+
+from dataclasses import replace
+from functools import partial
+
+import training_camvid as camvid
+from real import CAMVID_NAMES, VOID, resnet
+from torch import nn
+from training_scores import cached
+
+from gmm_nig import PUBLISHED, GMMNIGHead
+from gmm_nig.lidar.methods.gmmseg import GMMSegHead
+from gmm_nig.lidar.methods.published import NIWMixture
+from gmm_nig.lidar.samples import IGNORE
+
+WIDTH, CLASSES = 64, len(CAMVID_NAMES)
+
+
+class Bayes(nn.Module):
+    """GMM-NIG, or with a rank GMM-NIW, as a classifier that has its own loss."""
+
+    def __init__(self, components=3, rank=None, **settings):
+        super().__init__()
+        config = replace(PUBLISHED, **settings)
+        self.head = GMMNIGHead(WIDTH, CLASSES, components, VOID, config=config)
+        if rank is not None:
+            self.head.mixture = NIWMixture(WIDTH, CLASSES, components, config, rank)
+
+    def forward(self, features):
+        self.features = features
+        return (self.head if self.training else self.head.mixture.log_density)(features)
+
+    def loss(self, logits, labels):
+        loss = self.head.objective(self.features, logits, labels)
+        self.head.update(self.features, labels)
+        return loss
+
+
+class GMMSeg(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.head, self.step = GMMSegHead(CLASSES, camvid.SHORT, **options), 0
+
+    def forward(self, features):
+        self.outputs = self.head(features)
+        return self.outputs[2]
+
+    def loss(self, logits, labels):
+        coarse, self.step = labels[:, 2::4, 2::4], self.step + 1
+        own = self.head.learn(self.outputs, coarse.where(coarse != VOID, IGNORE), self.step - 1)
+        return resnet.loss(logits, labels) + own
+
+
+HEADS = {
+    "published": ("as_published", Bayes),
+    "unanchored": ("… with a prior that follows the data", partial(Bayes, anchor=0)),
+    "k1": ("… with 1 component", partial(Bayes, 1)),
+    "k5": ("… with 5", partial(Bayes, 5)),
+    "k10": ("… with 10", partial(Bayes, 10)),
+    "niw8": ("GMM-NIW, R = 8", partial(Bayes, rank=8)),
+    "niw12": ("GMM-NIW, R = 12", partial(Bayes, rank=12)),
+    "gmmseg": ("GMMSeg", GMMSeg),
+}
+
+
+def outputs(data, seed, name):
+    def attach(model):
+        model.classifier = HEADS[name][1]()
+        return model.classifier.loss
+
+    attach(model := resnet.ResNet())
+    train = partial(resnet.train, data, seed, camvid.SHORT, attach=attach)
+    return camvid.outputs(data, cached(f"{name}-seed{seed}-steps{camvid.SHORT}", model, train))
+
+
+def compared(data, seed):
+    rows = {"Softmax": camvid.both(data, seed, camvid.SHORT, False)["Softmax"]}
+    rows |= {title: outputs(data, seed, name) for name, (title, _) in HEADS.items()}
+    return camvid.scored(data, rows)
