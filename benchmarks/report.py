@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "runs" / "report"
 MODELS = {"mininet": "MiniNet", "squeezeseg": "SqueezeSeg", "cgnet": "CGNet"}
 STRENGTH = 0.7
-DRAWN = "beam loss"
+DRAWN = "intensity drift", "range noise"  # of the four, where the fade does best and worst
 
 
 def batches(frames):
@@ -85,17 +85,17 @@ def accuracy(data):
 
 
 def picture(data):
-    """The front half of the first scan of sequence 08, which MiniNet never trained on."""
+    """The first scan of 08, which MiniNet never trained on. The front quarter is drawn."""
     shown = {}
-    for title, shift in ("Clean", None), (f"Simulated {DRAWN}", DRAWN):
+    for title, shift in ("Clean", None), *((f"Simulated {shift}", shift) for shift in DRAWN):
         frames = [frame for frame in split(data, "mininet", shift)[1] if frame.place == "08"]
         report = evaluate(data, "mininet", frames[:1])
         (scan,) = report.worst
-        front = map_tensors(lambda grid: grid[:, 512:1536], scan.views[:1])
+        front = map_tensors(lambda grid: grid[:, 768:1280], scan.views[:1])
         shown[title] = scan._replace(views=front)
     path = ROOT / "docs" / "images" / "mininet.png"
     path.parent.mkdir(exist_ok=True)
-    draw_views(shown, report).savefig(path, dpi=110, pil_kwargs={"optimize": True})
+    draw_views(shown, report).savefig(path, dpi=100, pil_kwargs={"optimize": True})
     print(f"{path.name}: {path.stat().st_size / 1000:.0f} KB")
 
 
@@ -116,7 +116,7 @@ def each(call, images):
         call(image)
 
 
-def resident(uq, loader, scans=48):
+def resident(uq, loader, scans=32):
     """The process's resident MB between scans, at most, in the second and the last quarter."""
     sizes = []
 

@@ -16,10 +16,12 @@ from gmm_nig import lidar, metrics
 from gmm_nig.lidar import projection
 from gmm_nig.lidar.datasets import find_scans
 from gmm_nig.lidar.segmenter import Segmenter
-from gmm_nig.report import Report
+from gmm_nig.tools.decomposition import Decomposition
+from gmm_nig.tools.label_issues import LabelIssues, Region
+from gmm_nig.tools.novelty import Novelty
 
 PAGE = Path(__file__).with_name("api.md")
-FIRST = ["wrap", "replace_classifier", "load", "Handle", "Prediction", "Summary"]
+FIRST = ["wrap", "replace_classifier", "load", "Handle", "Prediction", "Summary", "Report"]
 SECTION = re.compile(
     r"^(Args|Arguments|Attributes|Keys|Returns|Raises|Example):\n((?:    .*\n|\n)+)", re.M
 )
@@ -29,8 +31,9 @@ def chapters():
     """By heading, each public object under the name that imports it."""
     top = {name: getattr(gmm_nig, name) for name in [*FIRST, *gmm_nig.__all__]}
     del top["metrics"]
-    model = {name: top.pop(name) for name in FIRST} | {"Report": Report}
+    model = {name: top.pop(name) for name in FIRST}
     tools = {name: top.pop(name) for name in list(top) if ".tools." in top[name].__module__}
+    tools |= {kind.__name__: kind for kind in (Novelty, Decomposition, LabelIssues, Region)}
     files = {name: getattr(lidar, name) for name in lidar.__all__} | {
         "datasets.find_scans": find_scans,
         "projection.Sensor": projection.Sensor,
@@ -114,7 +117,7 @@ def entry(name, thing):
         return
     last = name.split(".")[-1]
     # Users get these from a call, and never make one.
-    made = thing in (gmm_nig.Handle, gmm_nig.Summary, Report)
+    made = thing in (gmm_nig.Handle, gmm_nig.Summary, gmm_nig.Report)
     yield f"### {name}" + ("" if made else f"\n\n```py\n{signature(last, thing)}\n```")
     yield markdown(thing)
     for member, (function, called) in members(thing).items() if inspect.isclass(thing) else ():

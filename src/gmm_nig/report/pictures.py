@@ -113,11 +113,11 @@ def draw_views(scans: Mapping[str, Shown], report: Report) -> Figure:
     classes, views = len(report.class_names), {}
     for title, (row, (view, *_)) in scans.items():
         means = ", ".join(f"{name} {row.confidence[name]:.0%}" for name in view.confidence)
-        views[f"{title}: {row.accuracy:.0%} of labels right\nMean confidence: {means}"] = view
+        views[f"{title}\nAccuracy {row.accuracy:.0%}\nConfidence: {means}"] = view
     colours = legend(list(views.values()), report.colours, classes)
     columns = {title: paint(view, colours, classes) for title, view in views.items()}
     rows = len(next(iter(columns.values())))
-    figure = Figure((11, 1.1 + 0.9 * rows), layout="constrained")
+    figure = Figure((12, 1.3 + 0.85 * rows), layout="constrained")
     grid = figure.subplots(rows, len(columns), squeeze=False)
     for column, (title, panels) in zip(grid.T, columns.items(), strict=True):
         column[0].set_title(title, fontsize=11)
