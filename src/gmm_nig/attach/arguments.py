@@ -96,7 +96,7 @@ class Keys:
                     return layout
                 points = torch.arange(size, device=device)
                 ids = (points >= plain(ends).to(device)[:, None]).sum(0)
-                return layout._replace(num_scans=ends.shape[0], scans=ids)
+                return Layout(layout.shape, ends.shape[0], ids, layout.coords, layout.mask)
         if scans is None and _is_index(batch) and batch.shape[0] == size:
             scans = batch
         if scans is None and _is_index(ends) and len(ends) > 1:

@@ -44,23 +44,23 @@ class Layout(NamedTuple):
         if scans is not None:
             layout = layout.with_scans(layout.ids(scans, features.device, "scans"))
         if coords is not None:
-            layout = layout._replace(coords=_coords(coords, features))
+            coords = _coords(coords, features)
         if mask is not None:
             if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
                 raise ValueError(
                     f"Expected mask as a boolean tensor, received "
                     f"{getattr(mask, 'dtype', describe(mask))}. Pass True for the real points."
                 )
-            mask = resample(match_labels(mask, features, "mask"), shape)
-            layout = layout._replace(mask=mask.flatten() > 0)
-        return layout
+            mask = resample(match_labels(mask, features, "mask"), shape).flatten() > 0
+        # Torch 2.4 cannot compile `_replace`.
+        return cls(shape, layout.num_scans, layout.scans, coords, mask)
 
     def with_scans(self, ids: Tensor) -> "Layout":
         """With each point's scan, (N,), by any numbers."""
         if is_exporting():  # where no value may decide a shape
-            return self._replace(num_scans=ids.shape[0], scans=group(ids))
+            return Layout(self.shape, ids.shape[0], group(ids), self.coords, self.mask)
         names, scans = ids.unique(return_inverse=True)
-        return self._replace(num_scans=max(len(names), 1), scans=scans)
+        return Layout(self.shape, max(len(names), 1), scans, self.coords, self.mask)
 
     def ids(self, ids: Tensor | int, device: torch.device, name: str) -> Tensor:
         """One id for each point, (N,), from one for the batch, for each scan or for each point."""
