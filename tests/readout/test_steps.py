@@ -79,7 +79,8 @@ def test_a_scan_fades_by_the_sum_of_its_signs_and_one_point_says_nothing_of_a_sc
     assert signs.conflict.tolist() == pytest.approx([0.75 * math.log(4)] * 2)
     signs = Signs(*torch.tensor([[0.5, 0.5], [0.6, 0.6], [400, 1], [1.1, 1.1]]))
     surprise = trust.typical + trust.spread * torch.tensor([0, 3])
-    assert_close(trust.excess(surprise, signs, layout), torch.tensor([1.5, 1]))
+    assert_close(trust.excess(surprise, 1.0, signs, layout), torch.tensor([1.5, 1]))
+    assert_close(trust.excess(surprise, 0.5, signs, layout), torch.tensor([1.5, 0.5]))
 
 
 def test_the_gate_closes_soon_after_what_was_validated():

@@ -84,9 +84,11 @@ def fit_strengths(
         target = F.one_hot(rows.labels[index], classes).float()
         if clean.shape[1]:
             target = target.where(rows.known[index, None] > 0, clean[index].float().exp())
-        columns.append((reading.log_q, reading.terms.surprise, target, ids + scans, *signs))
+        surprise = reading.terms.surprise
+        covered = torch.ones_like(surprise) * reading.terms.covered
+        columns.append((reading.log_q, surprise, covered, target, ids + scans, *signs))
         scans += len(signs.size)
-    log_q, surprise, target, ids, *rest = map(torch.cat, zip(*columns, strict=True))
+    log_q, surprise, covered, target, ids, *rest = map(torch.cat, zip(*columns, strict=True))
     if not len(target):
         return
     signs, trial, held_out = Signs(*rest), copy.deepcopy(readout.trust), parts[0][1]
@@ -105,8 +107,9 @@ def fit_strengths(
 
     def loss(roots: Tensor, margin: Tensor) -> Tensor:
         install(trial, unit * roots.square(), margin)
-        probs = trial(log_q, surprise, trial.excess(surprise, signs, _listed(ids, signs)), valid)
-        return _RIDGE * roots.pow(4).sum() - (target * (probs[0] + 1e-5).log()).sum(1).mean()
+        excess = trial.excess(surprise, covered, signs, _listed(ids, signs))
+        probs = trial(log_q, surprise, excess, valid)[0]
+        return _RIDGE * roots.pow(4).sum() - (target * (probs + 1e-5).log()).sum(1).mean()
 
     roots, margin = minimise(loss, torch.full_like(unit, 0.5), unit.new_tensor(0.5), steps=25)
     install(readout.trust, reach * unit * roots.square(), margin)

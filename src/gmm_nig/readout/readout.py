@@ -167,4 +167,5 @@ class Readout(FixedPrecision):
 
     def weigh(self, terms: Terms, signs: Signs, present: Tensor, layout: Layout) -> Reading:
         log_q = self.evidence(terms, present, layout.spread(self.trust.gate(signs))[:, None])
-        return Reading(terms, log_q, signs, self.trust.excess(terms.surprise, signs, layout))
+        excess = self.trust.excess(terms.surprise, terms.covered, signs, layout)
+        return Reading(terms, log_q, signs, excess)

@@ -140,11 +140,13 @@ class Trust(Fitted):
         """s = clamp(1 − 2·log(m / validated), 0, 1): each scan's share of the fitted evidence."""
         return (1 + GATE_SLOPE * (self.validated / signs.shift + 1e-30).log()).clamp(0, 1)
 
-    def excess(self, surprise: Tensor, signs: Signs, layout: Layout) -> Tensor:
-        """1/β − 1, (N,)."""
+    def excess(
+        self, surprise: Tensor, covered: Tensor | float, signs: Signs, layout: Layout
+    ) -> Tensor:
+        """1/β − 1, (N,). A class with no statistics is bound to surprise: see `Terms.covered`."""
         of_scan = ((signs.harmful() * self.strengths[1:]).sum(1) - self.limits[1]).relu()
         of_point = (self.unfamiliarity(surprise) - self.limits[0]).relu()
-        return self.strengths[0] * of_point + layout.spread(of_scan)
+        return self.strengths[0] * of_point * covered + layout.spread(of_scan)
 
     def forward(
         self, log_q: Tensor, surprise: Tensor, excess: Tensor, valid: Tensor

@@ -158,19 +158,19 @@ def _fade(tiles: Any, weights: Any, plan: Any, upcoming: Any) -> None:
     state, evidence, probs = tiles.state, tiles.evidence, tiles.density
     floor = plan.constants.log_floor
     u = (load(state, _NOVELTY) - weights.typical) / weights.spread
-    excess = maximum(u - weights.limits[0], 0.0) * weights.strengths[0] + load(state, _EXCESS)
+    covered = splat(0.0 if plan.borrows else 1.0)
+    for c in range(len(probs) if plan.borrows else 0):
+        if plan.present[c]:
+            covered += exp(load(tiles.logits, c))
+    excess = maximum(u - weights.limits[0], 0.0) * weights.strengths[0] * covered
+    excess += load(state, _EXCESS)
     live, beta = load(state, _LIVE), 1.0 / (excess + 1.0)
     odds = (u - weights.far) * plan.constants.far_slope
     small = exp(0.0 - absolute(odds))
     far = where(odds > 0.0, 1.0, small) * weights.ceiling / (small + 1.0)
     top, label, total = _exponentials(evidence, plan.present, probs, upcoming)
     if plan.borrows or some(beta < 1.0):
-        log_total, mass, best = log(total), splat(0.0), splat(-math.inf)
-        if plan.borrows:
-            for c in range(len(probs)):
-                if plan.present[c]:
-                    mass += exp(load(tiles.logits, c))
-            mass = log(maximum(mass, 1e-37))
+        log_total, mass, best = log(total), log(maximum(covered, 1e-37)), splat(-math.inf)
         for c in range(len(probs)):
             log_q = load(tiles.logits, c)
             if plan.present[c]:

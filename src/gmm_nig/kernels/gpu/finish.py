@@ -165,7 +165,8 @@ def finish(
             weighed += tl.load(clues + 3) * tl.log(contrast / C + contrast_floor)
             strangeness = tl.maximum(weighed, surprise - tl.load(margin))
         u = (surprise - tl.load(typical)) / tl.load(spread)
-        excess = tl.load(strengths) * tl.maximum(u - tl.load(limits), 0.0) + tl.load(verdict + 1)
+        excess = tl.load(strengths) * tl.maximum(u - tl.load(limits), 0.0) * tl.exp(log_mass)
+        excess += tl.load(verdict + 1)
         beta, lost = 1.0 / (1.0 + excess), tl.sigmoid(far_slope * (u - tl.load(far)))
         lost *= tl.load(ceiling)
 
