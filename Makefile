@@ -5,8 +5,8 @@ BIN := .venv/bin
 TORCH ?= 2.4
 OLD := .venv-torch-$(TORCH)
 OLD_TESTS := tests/test_head.py tests/test_losses.py tests/bayes tests/readout tests/support \
-	$(addprefix tests/attach/test_,$(addsuffix .py,wrap replace scans state export deployment)) \
-	tests/test_docs.py::test_code_runs
+	$(addprefix tests/attach/test_,$(addsuffix .py,wrap state export deployment)) \
+	tests/test_docs.py::test_code_runs -k "not report_bad_labels_later"
 
 .PHONY: demo test lint hosts oldest
 

@@ -21,6 +21,9 @@ from gmm_nig.support.collectives import Ranks
 def test_tensors_travel_on_a_device_that_the_backend_serves(backend, head, carrier, monkeypatch):
     # A plain init_process_group() has the backend "undefined", and takes the accelerator's.
     monkeypatch.setattr(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"), False)
+    # Older versions take every backend that they have.
+    monkeypatch.setattr(dist.distributed_c10d, "is_backend_available", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     config, sent = str(dist.BackendConfig(dist.Backend(backend or "undefined"))), []
     monkeypatch.setattr(dist, "get_backend_config", lambda: config)
     moves = []
