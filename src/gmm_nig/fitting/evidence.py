@@ -45,6 +45,7 @@ def fit_evidence(
     present: Tensor,
     config: HeadConfig,
     neighbours: bool,
+    reach: float,
 ) -> tuple[HeldOut, list[str]]:
     """Fit on points' labels, weights and folds, (N,). Returns the held-out result, and notes."""
     (labels, weights, fold), alone = points, terms.model is None
@@ -62,7 +63,10 @@ def fit_evidence(
         if not wanted[-1]:  # a point is its own neighbourhood
             base[0] += evidence.base[2:].sum() * (not neighbours)
     stacked = torch.stack([columns[j].T for j in range(len(slots))]) * present.unsqueeze(1)
-    z = terms.z.T.contiguous() if config.correction else terms.z.T[:0]
+    # R would learn the look of a few places, and spoil a model's logits at the next. Shrinking z
+    # divides its ridge by the reach.
+    credit = config.correction * (1 if alone else reach**0.5)
+    z = (credit * terms.z.T).contiguous() if credit else terms.z.T[:0]
     problem, probs, notes = Problem(stacked, z, offset, labels, weights), {}, []
 
     def probabilities(logits: Tensor) -> Tensor:
@@ -91,8 +95,8 @@ def fit_evidence(
         fitted, logits, shares = validate(problem, fold, base[slots], by_class, by_class)
         scales[slots] = fitted.scales
         evidence.bias += fitted.bias
-        evidence.correction[:, : len(z)] = fitted.correction
-        offered = not alone, config.class_biases, config.correction
+        evidence.correction[:, : len(z)] = credit * fitted.correction
+        offered = not alone, config.class_biases, credit
         if off := [p for p, s, o in zip(_PARTS, shares, offered, strict=True) if o and s < 0.05]:
             notes.append(f"Left off, since it did not help held-out data: {'; '.join(off)}.")
     evidence.model_weight.copy_(scales[0])

@@ -127,7 +127,8 @@ def _fit_points(sample: Sample, crossfit: CrossFit, readout: Readout) -> Summary
     summary.unseen = (readout.valid & ~present).nonzero()[:, 0].tolist()
     if points.known.any():
         evidence, data = readout.evidence, (points.labels, weights, fold)
-        fitted = fit_evidence(evidence, terms, data, present, readout.config, sample.traits[2])
+        scope = readout.config, sample.traits[2], places.reach
+        fitted = fit_evidence(evidence, terms, data, present, *scope)
         summary.held_out, summary.notes = fitted
         summary.density_weight = float(evidence.density_weight.median())
         summary.host_weight = float(evidence.model_weight.median())
@@ -156,8 +157,9 @@ def _fit_scans(
         notes.append(f"Trust was rehearsed by disturbing the {rehearsal.how}.")
     if config.doubt and reach < 1:
         notes.append(
-            f"The fade under shift is {'held back' if reach else 'left off'}, for want of places: "
-            "it would take each new one for a shift. Fit on scans from seven or more."
+            f"The fade under shift is {'held back' if reach else 'left off'}, and with it the "
+            "correction from the features, for want of places: each new one would look like a "
+            "shift. Fit on scans from seven or more."
         )
     return notes
 
