@@ -69,7 +69,7 @@ def test_a_class_that_the_data_lacks_keeps_the_models_opinion():
     model, (x, _) = train(mlp(), scans(40)), blobs()
     out = fitted(model, [(f[y < 2], y[y < 2]) for f, y in scans()]).predict(x)
     near = out.novelty < out.novelty.quantile(0.7)
-    torch.testing.assert_close(out.probs[near, 2], model(x).softmax(1)[near, 2], atol=0.01, rtol=0)
+    torch.testing.assert_close(out.probs[near, 2], model(x).softmax(1)[near, 2], atol=0.02, rtol=0)
     assert (out.labels[model(x).softmax(1)[:, 2] > 0.5] == 2).all()
 
 

@@ -231,7 +231,7 @@ def _reweigh(head: GMMNIGHead, sample: Sample, share: float) -> None:
     terms = _scoring(head).terms(points, data[2], head.readout)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the model is poor here is no news
-        fit_evidence(fitted, terms, data, present, head.config, sample.traits[2])
+        fit_evidence(fitted, terms, data, present, head.config, sample.traits[2], reach=1)
     for name in "model_weight", "density_weight", "context_weight", "correction", "bias":
         getattr(evidence, name).lerp_(getattr(fitted, name), share)
 
