@@ -77,7 +77,7 @@ class Prediction(NamedTuple):
 
     def to(self, *args: Any, **kwargs: Any) -> "Prediction":
         """As `Tensor.to`, for every field. Labels stay integers."""
-        moved = self._make(field if field is None else field.to(*args, **kwargs) for field in self)
+        moved = type(self)(*_each(lambda field: field.to(*args, **kwargs), self))
         return self._marks(moved._replace(labels=self.labels.to(moved.probs.device)))
 
     def cpu(self) -> "Prediction":
