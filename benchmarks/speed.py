@@ -64,16 +64,20 @@ def models(data):
     def row(name):
         (model, uq), image = wrapped(name, data), frames(name, data)[1].input[None].to(DEVICE)
         jobs = {"bare": lambda: finish(model(image)), "ours": partial(uq.predict, image)}
-        jobs["head"] = uq.last
+        jobs |= {"head": uq.last, "softmax": partial(finish, model(image))}
         if uq.predict(image).labels.shape[1:] != image.shape[2:]:
             jobs["resized"] = lambda: uq.predict(image).resize(image.shape[2:])
         ms = race(jobs, 4.0, 15)
         whole = ratio(ms["ours"], ms["bare"])
         whole += f"; {ratio(ms['resized'], ms['bare'])} with `resize`" if "resized" in ms else ""
         calls = operator_calls(partial(uq.head.predict, *uq.observe()))
-        return name, milliseconds(ms["bare"]), milliseconds(ms["head"]), whole, calls
+        # The model's own time swings by more than the head costs, so it is also counted just once.
+        parts = [b - s + h for b, s, h in zip(ms["bare"], ms["softmax"], ms["head"], strict=True)]
+        times = (milliseconds(ms[job]) for job in ("bare", "softmax", "head"))
+        return name, *times, ratio(parts, ms["bare"]), whole, calls
 
-    columns = "Bare, ms", "All after the model, ms", "`uq.predict` ÷ bare", "The head's operators"
+    columns = "Bare, ms", "Its softmax and entropy, ms", "Ours in their place, ms"
+    columns += "Ratio by parts", "Ratio of whole calls", "The head's operators"
     table(("Model", *columns), map(row, MODELS))
 
 
