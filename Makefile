@@ -22,7 +22,8 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 oldest: $(OLD)/ready
-	OMP_NUM_THREADS=1 $(OLD)/bin/pytest -q -n 2 --dist loadfile $(OLD_TESTS)
+	CONDA_PREFIX=$(CURDIR)/$(OLD) OMP_NUM_THREADS=1 \
+		$(OLD)/bin/pytest -q -n 2 --dist loadfile $(OLD_TESTS)
 
 hosts:
 	$(MAKE) -C examples/hosts

@@ -106,7 +106,8 @@ class ClassMixture(FixedPrecision):
 
     def whiten(self, x: Tensor) -> Tensor:
         """z: (*, F) to (*, D)."""
-        return whiten(at_least_float32(x), *self.density()[:2])
+        density = self.density()
+        return whiten(at_least_float32(x), density.center, density.matrix)
 
     def project(self, x: Tensor) -> Tensor:
         """P·x: (*, F) to (*, D). In float64, since TF32 would round features with an offset."""
@@ -208,7 +209,14 @@ class ClassMixture(FixedPrecision):
         else:
             # Classes with no data sit off the centre, so that even the first step has gradients.
             wave = torch.arange(self.mean.numel(), device=present.device).view_as(self.mean)
-            blank = wave.unflatten(0, (-1, k))[:, 0].double().square().sin().sign().repeat_interleave(k, 0)
+            blank = (
+                wave.unflatten(0, (-1, k))[:, 0]
+                .double()
+                .square()
+                .sin()
+                .sign()
+                .repeat_interleave(k, 0)
+            )
             blank = blank * (_APART if self.config.anchor else 0.01)
             means = (class_mean - center) @ matrix.T
             posterior.prior_mean.copy_(means.where(present[:, None], blank))

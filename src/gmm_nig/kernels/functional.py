@@ -71,8 +71,9 @@ def predict(
             "the head to the features' device"
         )
     parameters = _flat(_checked(features, mixture))
+    _, *layout = points  # torch 2.8 cannot compile a slice of a named tuple
     return ops.predict(
-        features, logits, parameters, list(weights), list(constants), shortlist, *points[1:]
+        features, logits, parameters, list(weights), list(constants), shortlist, *layout
     )
 
 
@@ -82,7 +83,7 @@ def neighbourhood_sums(logits: Tensor, valid: Tensor, index: Tensor, points: Poi
     Takes logits (N, C) or (B, C, *) and the valid classes, (C,). Returns (n, S, C + 2).
     """
     _check_points(logits, points)
-    return ops.neighbourhood_sums(logits.detach(), valid, index, *points[1:])
+    return ops.neighbourhood_sums(logits.detach(), valid, index, *tuple(points)[1:])
 
 
 def _check_points(values: Tensor, points: Points) -> None:

@@ -65,7 +65,7 @@ class Terms(NamedTuple):
         terms = cls(z, (density - top).where(present, 0), surprise, real)
         if around is None:
             return terms
-        return cls(*terms[:4], *around, (around[0].exp() * present).sum(1))
+        return cls(*tuple(terms)[:4], *around, (around[0].exp() * present).sum(1))
 
     def select(self, index: Tensor) -> "Terms":
         return self._make(

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._guards import TracingContext
 
 __all__ = [
     "LIBRARY",
@@ -72,7 +73,8 @@ def is_exporting() -> bool:
     if hasattr(torch.compiler, "_is_exporting_flag"):
         return torch.compiler._is_exporting_flag
     # Before torch 2.7 only the call stack tells.
-    frame: Any = sys._getframe() if torch.compiler.is_compiling() else None
+    tracing = torch.compiler.is_compiling() or TracingContext.try_get() is not None
+    frame: Any = sys._getframe() if tracing else None
     while frame and not frame.f_globals.get("__name__", "").startswith("torch.export"):
         frame = frame.f_back
     return frame is not None
