@@ -1,12 +1,13 @@
 """`uq.evaluate` on the real models: its estimate of accuracy, its cost, and the README's picture.
 
-    python benchmarks/report.py DATA [accuracy] [picture] [cost] [metrics] [commands]
+    python benchmarks/report.py DATA [accuracy] [picture] [cost] [memory] [metrics] [commands]
 
 Every third place is scored, at the size of its labels, and the head is fitted on the others. That
 is sequences 02, 05 and 08 of SemanticKITTI; of CamVid's test set every third frame is used.
 `accuracy` leaves its pages in runs/report.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -116,39 +117,41 @@ def each(call, images):
         call(image)
 
 
-def resident(uq, loader, scans=32):
-    """The process's resident MB between scans, at most, in the second and the last quarter."""
-    sizes = []
+def memory(data, marks=(1, 8, 64)):
+    """The tensors that CGNet's evaluation holds between two images."""
 
-    def watched():
-        for batch in islice(cycle(loader), scans):
+    def held():
+        gc.collect()
+        storages = [o.untyped_storage() for o in gc.get_objects() if type(o) is torch.Tensor]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def watched(loader, before):
+        for done, batch in enumerate(islice(cycle(loader), marks[-1]), 1):
             yield batch
-            status = Path("/proc/self/status").read_text()
-            sizes.append(int(status.split("VmRSS:")[1].split()[0]) / 1000)
+            if done in marks:
+                print(f"Held after image {done}: {(held() - before) / 1e6:.1f} MB")
 
-    uq.evaluate(watched(), progress=False)
-    return max(sizes[scans // 4 : scans // 2]), max(sizes[-scans // 4 :])
+    uq, loader = fitted(data, "cgnet"), batches(split(data, "cgnet")[1])
+    uq.evaluate(watched(loader, held()), progress=False)
 
 
 @torch.no_grad()
 def cost(data):
     """Times as multiples of the bare model's."""
-    print("| Model | A pass, s | `predict` | `evaluate` | With no labels | The page, s | MB |")
-    print("|---|---:|---:|---:|---:|---:|---:|")
+    print("| Model | A pass, s | `evaluate` | With no labels | The page, s |")
+    print("|---|---:|---:|---:|---:|")
     for name, title in MODELS.items():
         uq, loader = fitted(data, name), batches(split(data, name)[1][:8])
         images, run = [image for image, _ in loader], partial(uq.evaluate, progress=False)
         base, *rest, page = seconds(
             partial(each, uq.model, images),
-            partial(each, uq.predict, images),
             partial(run, loader),
             partial(run, images),
             partial(run(loader).save, OUT / "timed.html"),
             repeats=2,
         )
         ratios = " | ".join(f"{value / base:.2f}×" for value in rest)
-        memory = " → ".join(f"{size:.0f}" for size in resident(uq, loader))
-        print(f"| {title} | {base / len(images):.2f} | {ratios} | {page:.1f} | {memory} |")
+        print(f"| {title} | {base / len(images):.2f} | {ratios} | {page:.1f} |")
 
 
 def metrics(_):
@@ -187,7 +190,7 @@ def commands(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, picture, cost, metrics, commands)}
+    parts = {part.__name__: part for part in (accuracy, picture, cost, memory, metrics, commands)}
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
         sys.exit(__doc__)
     for part in sys.argv[2:] or parts:
