@@ -63,9 +63,10 @@ def fit_evidence(
         if not wanted[-1]:  # a point is its own neighbourhood
             base[0] += evidence.base[2:].sum() * (not neighbours)
     stacked = torch.stack([columns[j].T for j in range(len(slots))]) * present.unsqueeze(1)
-    # R would learn the look of a few places, and spoil a model's logits at the next. Shrinking z
-    # divides its ridge by the reach.
-    credit = config.correction * (1 if alone else reach**0.5)
+    # R and each class's own weights would learn the look of a few places, and spoil a model's
+    # logits at the next. Shrinking z divides R's ridge by the reach.
+    reach = 1 if alone else reach
+    credit, slopes = config.correction * reach**0.5, config.class_biases and reach == 1
     z = (credit * terms.z.T).contiguous() if credit else terms.z.T[:0]
     problem, probs, notes = Problem(stacked, z, offset, labels, weights), {}, []
 
@@ -91,8 +92,7 @@ def fit_evidence(
     evidence.correction.zero_()
     evidence.bias.copy_(evidence.log_frequency * alone)
     if fits:
-        by_class = config.class_biases
-        fitted, logits, shares = validate(problem, fold, base[slots], by_class, by_class)
+        fitted, logits, shares = validate(problem, fold, base[slots], config.class_biases, slopes)
         scales[slots] = fitted.scales
         evidence.bias += fitted.bias
         evidence.correction[:, : len(z)] = credit * fitted.correction
