@@ -1,4 +1,4 @@
-"""What the head adds to a model in onnxruntime, and how well the graph agrees with torch.
+"""What the head adds to SqueezeSeg in onnxruntime, and how well the graph agrees with torch.
 
     python benchmarks/export.py DATA
 
@@ -33,8 +33,8 @@ def seconds(run) -> float:
     return time.process_time() - start
 
 
-def main(data: Path, name: str, repeats: int, folder: Path) -> None:
-    model, frames = getattr(real, name).load(data / name), real.kitti(data)
+def main(data: Path, repeats: int, folder: Path) -> None:
+    model, frames = real.squeezeseg.load(data / "squeezeseg"), real.kitti(data)
     loader, x = [(f.input[None], f.labels[None]) for f in frames[:-3:4]], frames[-1].input[None]
     torch.onnx.export(model, (x,), folder / "bare.onnx", opset_version=17, dynamo=False)
     runs, agreement = {"bare model": opened(folder / "bare.onnx", x)}, {"bare model": "| | |"}
@@ -43,7 +43,8 @@ def main(data: Path, name: str, repeats: int, folder: Path) -> None:
         uq.fit(loader, progress=False)
         shortlist = uq.head.readout.shortlist
         for classes in (shortlist,) if keys else (shortlist, uq.head.num_classes):
-            uq.head.readout.shortlist = classes
+            uq.head.status.set(shortlist=classes)
+            uq.head.eval()  # which reads the status
             row = f"{title}, {classes} classes scored"
             uq.export_onnx(folder / "wrapped.onnx", loader[0][0][..., 1024:1088], dynamic=(3,))
             runs[row] = opened(folder / "wrapped.onnx", x)
@@ -53,7 +54,7 @@ def main(data: Path, name: str, repeats: int, folder: Path) -> None:
             agreement[row] = f"{other} | {error.quantile(0.999):.0e} | {error.max():.0e} |"
         uq.remove()
     times = torch.tensor([list(map(seconds, runs.values())) for _ in range(repeats)]).amin(0)
-    print(f"| {name} | ms | × bare | Other labels | Probability error, 99.9% | Largest |")
+    print("| SqueezeSeg | ms | × bare | Other labels | Probability error, 99.9% | Largest |")
     print("|---" * 6 + "|")
     for row, spent in zip(runs, times, strict=True):
         print(f"| {row} | {1000 * spent:.0f} | {spent / times[0]:.2f} | {agreement[row]}")
@@ -62,9 +63,8 @@ def main(data: Path, name: str, repeats: int, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", choices=["squeezeseg", "mininet"], default="squeezeseg")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.data, arguments.model, arguments.repeats, Path(scratch))
+        main(arguments.data, arguments.repeats, Path(scratch))

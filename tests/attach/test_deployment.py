@@ -24,7 +24,7 @@ from toys import (
 import gmm_nig
 
 # Older compilers break the graph inside an update, and run that part eagerly.
-WHOLE = torch.__version__ >= (2, 8)
+WHOLE = torch.__version__ >= (2, 13)
 
 
 def handle(kind, model, data):

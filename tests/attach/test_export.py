@@ -110,7 +110,9 @@ def test_hashing_groups_as_sorting_does():
         assert torch.equal(keys[names], keys) and len(names.unique()) == len(keys.unique())
 
 
-@pytest.mark.parametrize("kind", ["tokens", "kept labels", "density", "published", "replaced"])
+@pytest.mark.parametrize(
+    "kind", ["tokens", "added class", "kept labels", "density", "published", "replaced"]
+)
 def test_other_heads(kind, tmp_path):
     def data():
         x, labels = blobs()
@@ -126,6 +128,8 @@ def test_other_heads(kind, tmp_path):
             "published": {"host_logits": False, "config": gmm_nig.PUBLISHED},
         }
         uq = wrapped(train(mlp(), [blobs() for _ in range(20)]), data, **options.get(kind, {}))
+    if kind == "added class":
+        gmm_nig.add_class(uq, [(blobs(50)[0] + 3, torch.ones(50, dtype=torch.bool))])
     uq.export_onnx(tmp_path / "m.onnx", data()[0])
     x = 3 * data()[0][:2, :11]
     assert_agree(opened(tmp_path / "m.onnx")(input=x), uq.predict(x))

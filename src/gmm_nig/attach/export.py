@@ -60,7 +60,9 @@ class WithUncertainty(nn.Module):
     def read(self, observed: Pass) -> Any:
         out = self.tap.predict(observed)
         # Copies, since torch 2.4 cannot export outputs that come straight from `no_grad`.
-        return Outputs(*[t.clone() for t in (out.labels, out.confidence, out.entropy, out.novelty)])
+        return Outputs(
+            *[t.clone() for t in (out.labels, out.confidence, out.entropy, out.novelty)]
+        )
 
 
 class _Graph(WithUncertainty):

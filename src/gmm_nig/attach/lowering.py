@@ -105,6 +105,6 @@ FAST: dict[Any, Any] = {
     Tensor.isfinite: lambda values: values.abs() < math.inf,
     Tensor.nan_to_num: _nan_to_num,
     F.avg_pool2d: _pool,
-    Tensor.all: lambda mask, dim: mask.float().amin(dim) > 0,
-    Tensor.any: lambda mask, dim: mask.float().amax(dim) > 0,
+    Tensor.all: lambda mask, *axes: mask.float().amin(*axes) > 0,
+    Tensor.any: lambda mask, *axes: mask.float().amax(*axes) > 0,
 }
