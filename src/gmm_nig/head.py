@@ -186,8 +186,8 @@ class GMMNIGHead(FixedPrecision):
         On an image the labels may be larger than the logits, which are then resized.
         """
         features = check_features(features, self.in_features)
-        targets = self.targets(features, labels, self.num_classes, layout)
-        return joint_loss(self.mixture, features, plain(logits), *targets, weight)
+        fine, coarse = self.targets(features, labels, self.num_classes, layout)
+        return joint_loss(self.mixture, features, plain(logits), fine, coarse, weight)
 
     def update(
         self,
@@ -359,10 +359,12 @@ class GMMNIGHead(FixedPrecision):
 
     def _install(self, fit: fitting.Fit, ranks: Ranks, class_names: Sequence[str] | None) -> None:
         """Nothing changes before this, and an earlier state dict keeps its own tensors."""
-        mixture, readout = (part.to(self.device) for part in fit[:2])
+        mixture, readout = fit.mixture.to(self.device), fit.readout.to(self.device)
         ranks.adopt_first(nn.ModuleList([mixture, readout]))
-        if self.mixture.projection is not None:  # an optimiser may hold it
-            mixture.projection = self.mixture.projection.copy_(mixture.projection)
+        # An optimiser may hold the projection.
+        if self.mixture.projection is not None and mixture.projection is not None:
+            self.mixture.projection.copy_(mixture.projection)
+            mixture.projection = self.mixture.projection
         self.mixture, self.readout = mixture.train(self.training), readout
         self.witnesses, (coords, mask) = fit.witnesses.to(self.device), fit.traits
         self.status.revise(calibrated=1, shortlist=readout.shortlist, coords=coords, mask=mask)

@@ -151,7 +151,7 @@ class ClassMixture(FixedPrecision):
         """
         if not torch.compiler.is_compiling() and self._replay is None:
             center, matrix, parts, classes = self._differentiable()
-            parts = parts._make(part.clone() for part in parts)
+            parts = kernels.Components._make(part.clone() for part in parts)
             self._replay = kernels.Mixture(center.clone(), matrix.clone(), parts, classes)
         home, x = self.count.device, self.project(x)
         batch = self.em(x.to(home), self.score(x, weights), weights, full=True).pool(ranks)

@@ -96,7 +96,7 @@ class Reader:
             )
         total = min(filter(None, [length_hint(self.loader), self.max_batches]), default=None)
         silent = self.title is None or self.ranks.rank > 0
-        restarts = []
+        restarts: list[bool | None] = []
         for raw in tqdm(islice(self.loader, self.max_batches), self.title, total, disable=silent):
             copy = map_tensors(Tensor.clone, raw) if self.keeps_copies else None
             yield (batch := self.read(raw))._replace(copy=copy)
@@ -154,8 +154,8 @@ def feature_reader(
                 f"Expected each batch as (features, labels), received {describe(batch)}. "
                 "Pass a generator that picks them out."
             )
-        features, labels, groups = (*batch, None, None)[:3]
-        return forward(features), labels, groups
+        labels, groups = (*batch[1:], None, None)[:2]
+        return forward(batch[0]), labels, groups
 
     return Reader(loader, run, *rest)
 

@@ -109,7 +109,7 @@ def _passes(sample: Sample, reader: Reader, disturb: Disturb | None) -> Iterator
             scans += len(replay.seeds)
             continue
         scans += len(replay.seeds)
-        index, clean = replay.index, replay.rows.model
+        index, clean = replay.positions, replay.rows.model
         if len(batch.real) != len(replay.scans):
             if batch.labels is None:
                 raise ValueError(
@@ -133,7 +133,7 @@ def _replayed(replay: Replay, raw: Any, reader: Reader, repeat: int) -> Any:
         return None  # such as coordinates outside the model's grid; the clean batch did run
     if len(batch.real) != len(replay.scans):
         return None
-    features = rows_at(batch.features, replay.index.to(batch.real.device)).float().cpu()
+    features = rows_at(batch.features, replay.positions.to(batch.real.device)).float().cpu()
     return None if torch.equal(features, replay.rows.features) else batch
 
 

@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     energy: Tensor
 
     def select(self, index: Tensor) -> "Rows":
-        return self._make(column[index] for column in self)
+        return Rows._make(column[index] for column in self)
 
     @property
     def around(self) -> Around | None:
@@ -57,13 +57,13 @@ class Replay(NamedTuple):
     Attributes:
         seeds: One for each of its scans, from their contents, (G,).
         scans: Each point's scan within the batch, (N,).
-        index, rows: The positions of some points of each scan, and those points.
+        positions, rows: Some points of each scan.
     """
 
     raw: Any
     seeds: Tensor
     scans: Tensor
-    index: Tensor
+    positions: Tensor
     rows: Rows
 
 
@@ -189,7 +189,8 @@ def _uniform(keys: Tensor) -> Tensor:
 
 def _first(replays: list[Replay], scans: int) -> list[Replay]:
     """The batches with the first scans in a random order, as far as their memory allows."""
-    kept, memory = [], 0
+    kept: list[Replay] = []
+    memory = 0
     for replay in sorted(replays, key=lambda replay: float(_uniform(replay.seeds).min())):
         memory += sum(tensor.numel() * tensor.element_size() for tensor in tensors(replay.raw))
         if scans <= 0 or (kept and memory > _REPLAY_BYTES):

@@ -62,15 +62,13 @@ class Terms(NamedTuple):
             density = shortlisted(partial(density.gather, 1), around[0], present, shortlist)
         top = density.where(present, -math.inf).amax(1, keepdim=True)
         surprise = -top[:, 0] / z.shape[1]
-        terms = cls(z, (density - top).where(present, 0), surprise, real)
+        density = (density - top).where(present, 0)
         if around is None:
-            return terms
-        return cls(*tuple(terms)[:4], *around, (around[0].exp() * present).sum(1))
+            return cls(z, density, surprise, real)
+        return cls(z, density, surprise, real, *around, (around[0].exp() * present).sum(1))
 
     def select(self, index: Tensor) -> "Terms":
-        return self._make(
-            column[index] if isinstance(column, Tensor) else column for column in self
-        )
+        return Terms._make(part[index] if isinstance(part, Tensor) else part for part in self)
 
 
 def log_probs(logits: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
