@@ -111,7 +111,10 @@ def find_places(sample: Sample, mixture: ClassMixture) -> Places:
     index = torch.searchsorted(names, sample.points.groups)
     mass, load = cluster[index].bincount(sample.weights, clusters), torch.zeros(_FOLDS)
     folds = torch.zeros(clusters, dtype=torch.int64)
-    for each in mass.argsort(descending=True, stable=True):
+    # Ties go by the sample's order, which depends on the scans' contents alone.
+    first = torch.full_like(folds, len(index))
+    order = first.scatter_reduce(0, cluster[index], torch.arange(len(index)), "amin").argsort()
+    for each in order[mass[order].argsort(descending=True, stable=True)]:
         folds[each] = load.argmin()
         load[folds[each]] += mass[each]
     places = Places(count, names, folds[cluster])
