@@ -20,6 +20,7 @@ TABLES = {
     "camvid": ("CamVid, 900 steps", camvid.uncalibrated),
     "calibrated": ("CamVid, fitted on other test places", camvid.calibrated),
     "short": ("CamVid, 300 steps", partial(camvid.uncalibrated, steps=camvid.SHORT)),
+    "long": ("CamVid, 2,700 steps", partial(camvid.uncalibrated, steps=camvid.LONG)),
     "published": ("The paper's rule on CamVid, 300 steps", published.compared),
     "small": ("The small LiDAR net", lidar.small),
     "ptv3": ("A narrow PTv3", lidar.ptv3),

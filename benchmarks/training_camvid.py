@@ -11,7 +11,7 @@ import gmm_nig
 
 STRIDE = 7
 FOLDS = 2
-SHORT = 300
+SHORT, LONG = 300, 2700
 
 
 @cache
@@ -65,12 +65,7 @@ def both(data, seed, steps, joint):
 
 
 def uncalibrated(data, seed, steps=resnet.STEPS):
-    own = (
-        both(data, seed, steps, False)
-        if steps == SHORT
-        else {"Softmax": softmax(data, seed, steps)}
-    )
-    return scored(data, own | both(data, seed, steps, True))
+    return scored(data, both(data, seed, steps, False) | both(data, seed, steps, True))
 
 
 def calibrated(data, seed):
