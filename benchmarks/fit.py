@@ -64,13 +64,13 @@ def on_layer(points, classes, width):
             labels = torch.randint(classes, (size,))
             yield torch.randn(size, width).add_(means[labels]), labels
 
-    uq, seconds = gmm_nig.wrap(layer), []
+    uq, cells = gmm_nig.wrap(layer), []
     gmm_nig.GMMNIGHead(2, 2).fit(torch.randn(9, 2), torch.arange(9) % 2)  # loads the kernels
     for call in uq.fit, uq.calibrate:
-        start = time.perf_counter()
+        start = time.process_time()
         call(batches(), progress=False)
-        seconds.append(f"{time.perf_counter() - start:.1f}")
-    return f"| {points:,} | {classes} | {width} | {' | '.join(seconds)} | {peak()} |"
+        cells += [f"{time.process_time() - start:.1f}", peak()]
+    return f"| {points:,} | {classes} | {width} | {' | '.join(cells)} |"
 
 
 def apart(function, *arguments):
@@ -89,6 +89,7 @@ if __name__ == "__main__":
     for name in args.models:
         for count in args.scans:
             apart(on_model, args.data, name, count)
-    print("\n| Points | Classes | Features | fit, s | calibrate, s | Peak MB |\n|" + "---:|" * 6)
+    print("\n| Points | Classes | Features | fit, CPU s | Peak MB | Then calibrate | Peak MB |")
+    print("|" + "---:|" * 7)
     for index in args.sizes:
         apart(on_layer, *SIZES[index])

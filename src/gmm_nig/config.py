@@ -8,7 +8,7 @@ __all__ = ["PUBLISHED", "HeadConfig"]
 
 @dataclass(frozen=True)
 class HeadConfig:
-    """Settings of a `GMMNIGHead`. None depends on the features' scale, width or class count.
+    """Settings of a `GMMNIGHead`. None but `anchor` depends on the features' scale or width.
 
     Attributes:
         whiten: Decorrelate the features by their pooled within-class covariance.

@@ -102,7 +102,7 @@ def export_onnx(
         import onnxruntime
     except ImportError as error:
         raise ImportError(
-            "export_onnx needs the onnx extra: pip install 'gmm-nig[onnx]'"
+            "export_onnx needs the onnx extra. In a clone: pip install '.[onnx]'"
         ) from error
 
     example, names = Example(arguments, uq.tap.keys), _names(outputs, threshold)

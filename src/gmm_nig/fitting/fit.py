@@ -99,6 +99,7 @@ def _finish(
     mixture, rehearsal = crossfit.mixture, None
     if mixture.config.doubt and crossfit.places.reach:
         rehearsal = rehearse(sample, reader, mixture, disturb)
+    sample.replays.clear()
     readout.reset()
     summary = _fit_points(sample, crossfit, readout)
     summary.notes += _fit_scans(sample, rehearsal, crossfit, readout)

@@ -14,9 +14,9 @@ from .reservoir import Reservoir
 
 __all__ = ["REHEARSED_SCANS", "Replay", "Rows", "Sample", "collect", "pick"]
 
-_POINTS, _SCANS, _SCAN_POINTS = 1 << 17, 64, 2048
+_POINTS, _CLASS_POINTS, _SCANS, _SCAN_POINTS = 1 << 17, 20, 64, 2048
 _VALUES = 1 << 25  # of each sample: 128 MB of float32
-REHEARSED_SCANS, _REPLAY_BYTES = 32, 1 << 28
+REHEARSED_SCANS, _REPLAY_BYTES = 32, 1 << 27
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -94,7 +94,7 @@ def collect(reader: Reader, width: int, correlation: float) -> Sample:
     ids, half = torch.empty(0, dtype=torch.int64), torch.empty(0, 0, dtype=torch.float16)
     empty = [ids.double(), *[ids] * 6, half.float(), half, half, half.float()]
     per_scan = max(min(_SCAN_POINTS, budget // _SCANS), 64)
-    points = Reservoir(empty, classes, max(budget // classes, 32))
+    points = Reservoir(empty, classes, max(budget // classes, _CLASS_POINTS))
     scans = Reservoir(empty, 1, _SCANS * per_scan)
     counts, totals = torch.zeros(2, classes, dtype=torch.float64), torch.zeros(5).long()
     replays: list[Replay] = []
