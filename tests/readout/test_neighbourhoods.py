@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from gmm_nig.readout.neighbourhoods import VOXELS, WINDOWS, neighbourhood_means
+from gmm_nig.readout.terms import SMOOTHING, surroundings_at
 from gmm_nig.support.layout import Layout
 
 
@@ -20,6 +21,21 @@ def test_voxels_hold_the_real_points_of_their_own_scan():
         together = (cells[:, None] == cells).all(2) & (scans[:, None] == scans)
         assert_close(mean[real], brute_force(values, real, together)[real])
     assert not torch.allclose(means[1][real], values[real])
+
+
+@pytest.mark.parametrize("origin", [(500_001.0, 5_400_002.0, 310.0), (-98_304.0, 98_304.0, 0.0)])
+def test_map_coordinates_keep_their_voxels(origin):
+    """UTM, and a scan that lies across the point at which voxel numbers repeat."""
+    coords = (torch.randint(-30, 30, (400, 3)).double() + 0.5) / 10 + torch.tensor(origin).double()
+    logits, real = torch.randn(400, 3), torch.ones(400).bool()
+    layout = Layout.of(logits, coords=coords)
+    plain = neighbourhood_means(logits.softmax(1), real, layout)
+    fused = surroundings_at(logits, real[:3], real, layout, torch.arange(400))[1].exp() - SMOOTHING
+    for scale, (size, offset) in enumerate(VOXELS):
+        cells = (coords / size + offset).floor()
+        expected = brute_force(logits.softmax(1), real, (cells[:, None] == cells).all(2))
+        assert_close(plain[scale], expected)
+        assert_close(fused[:, scale], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 25), (2, 4, 5, 6), (2, 1, 30)])

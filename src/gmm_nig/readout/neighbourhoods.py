@@ -23,6 +23,7 @@ __all__ = [
 VOXELS = (0.3, 0.0), (1.0, 0.5), (3.0, 0.0)  # metres, and an offset in cells that staggers edges
 WINDOWS = 3, 7, 21  # pixels
 SCALES = len(WINDOWS)
+_PERIOD = VOXELS[-1][0] * 2**CELL_BITS  # metres after which all voxel numbers repeat
 
 
 def has_neighbourhoods(layout: Layout) -> bool:
@@ -34,9 +35,9 @@ def has_neighbourhoods(layout: Layout) -> bool:
 def kernel_points(layout: Layout) -> Points:
     """The layout and its neighbourhoods, as the kernels take them."""
     scales = [float(size) for size in WINDOWS] if has_neighbourhoods(layout) else []
-    if layout.coords is not None:
-        scales = [grid[part] for part in (0, 1) for grid in VOXELS]
-    return Points(layout.shape, layout.num_scans, layout.scans, layout.coords, layout.mask, scales)
+    if (coords := layout.coords) is not None:
+        scales, coords = [grid[part] for part in (0, 1) for grid in VOXELS], _near_origin(coords)
+    return Points(layout.shape, layout.num_scans, layout.scans, coords, layout.mask, scales)
 
 
 def neighbourhood_means(values: Tensor, real: Tensor, layout: Layout) -> list[Tensor]:
@@ -55,9 +56,16 @@ def neighbourhood_means(values: Tensor, real: Tensor, layout: Layout) -> list[Te
         grid = unflat(F.pad(both, (0, -width % 4)) if is_exporting() else both, layout.shape)
         sums = [flat(_window(grid, size)[:, :width]) for size in WINDOWS]
     else:
-        scans = layout.scan_ids(values.device)
-        sums = [_voxel(both, layout.coords, scans, *grid) for grid in VOXELS]
+        scans, coords = layout.scan_ids(values.device), _near_origin(layout.coords)
+        sums = [_voxel(both, coords, scans, *grid) for grid in VOXELS]
     return [total[:, :-1] / total[:, -1:].clamp_min(1e-12) for total in sums]
+
+
+def _near_origin(coords: Tensor) -> Tensor:
+    """In float32 and in the same voxels. A plain cast would round map coordinates to 0.5 m."""
+    if coords.dtype == torch.float32:
+        return coords
+    return (coords - _PERIOD * (coords / _PERIOD).round()).float()
 
 
 def _window(grid: Tensor, size: int) -> Tensor:

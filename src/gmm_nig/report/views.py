@@ -56,7 +56,7 @@ def from_above(coords: Tensor, real: Tensor) -> tuple[Tensor, float]:
     top = index.new_full((size * size,), -1)
     if not len(index):
         return top.view(size, size), 0.0
-    flat = coords[index, :2].float()
+    flat = coords[index, :2]
     ends = flat.new_tensor([1 - _SHOWN, _SHOWN])
     low, high = flat[:: 1 + len(flat) // 10_000].quantile(ends, 0)
     side = 1.1 * float((high - low).max()) or 1.0

@@ -10,6 +10,7 @@ from torch import Tensor
 from .checks import OVERLAP, as_ids, describe, plain
 from .internals import is_exporting
 from .points import group, group_sums, is_grid
+from .precision import at_least_float32
 
 __all__ = ["Layout", "match_labels", "resample"]
 
@@ -21,7 +22,7 @@ class Layout(NamedTuple):
         shape: That of one value a point: (N,) or (B, *).
         num_scans: G.
         scans: Each point's scan, from 0 to G − 1, (N,). None if the scans are G equal runs.
-        coords: Positions in metres, (N, 3).
+        coords: Positions in metres, (N, 3), in float32 or float64.
         mask: True for real points, (N,).
     """
 
@@ -143,7 +144,7 @@ def _coords(coords: Any, features: Tensor) -> Tensor:
         if coords.shape == (shape[0], 3, *shape[1:]):
             coords = coords.movedim(1, -1)
         if coords.shape in ((*shape, 3), (math.prod(shape), 3)):
-            return coords.reshape(-1, 3).float()
+            return at_least_float32(coords.reshape(-1, 3))
     raise ValueError(
         f"Expected coords as floating-point metres of shape {(shape[0], 3, *shape[1:])}, received "
         f"{describe(coords)}. Pass x, y and z for each of the classifier's points."
