@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from . import fitting
 from .bayes.mixture import ClassMixture
 from .config import PUBLISHED, HeadConfig
-from .fitting.fit import WITNESSES
 from .fitting.online import OnlineWeights
 from .fitting.reader import feature_reader
 from .fitting.rehearsal import Disturb
 from .fitting.training import due, joint_loss, learn
+from .fitting.witnesses import WITNESSES
 from .prediction import Prediction
 from .readout import Readout
 from .readout.linear import LinearTerm

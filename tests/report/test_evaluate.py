@@ -54,6 +54,11 @@ class Points(nn.Module):
         return self.net(batch["feat"])
 
 
+def test_a_report_on_the_scans_of_the_fit_says_that_it_is_optimistic(uq):
+    assert not uq.evaluate(scans(5, 20)).notes
+    assert "fitted on some of these scans" in str(uq.evaluate(scans(5, 20) + scans(1, 11)))
+
+
 def test_scores_against_scikit_learn(uq):
     loader = scans(5, 20)
     report = uq.evaluate(loader)

@@ -19,10 +19,9 @@ from .rehearsal import Disturb, Rehearsal, rehearse
 from .sample import Sample, collect
 from .summary import Summary
 from .trust import fit_range, fit_reference, fit_strengths
+from .witnesses import WITNESSES, sketch
 
-__all__ = ["WITNESSES", "Fit", "calibrate", "fit", "sketch"]
-
-WITNESSES = 64
+__all__ = ["Fit", "calibrate", "fit"]
 
 
 class Fit(NamedTuple):
@@ -30,7 +29,7 @@ class Fit(NamedTuple):
 
     Attributes:
         witnesses: The `sketch` of some points that the statistics rest on, then of some that the
-            readout rests on, (2·WITNESSES, 4), by which a guarantee knows that data again.
+            readout rests on, (2·WITNESSES, 4), by which that data is known again.
         traits: Whether the scans had coordinates, and a mask.
     """
 
@@ -75,12 +74,6 @@ def calibrate(
     mixture, readout = copy.deepcopy(mixture).cpu(), copy.deepcopy(readout).cpu()
     crossfit = CrossFit(mixture, find_places(sample, mixture), [mixture])
     return _finish(sample, reader, crossfit, readout, disturb, witnesses[:WITNESSES].cpu())
-
-
-def sketch(features: Tensor) -> Tensor:
-    """Four fixed projections of points: (N, F) to (N, 4)."""
-    waves = torch.arange(4 * features.shape[1], device=features.device).double().square().sin()
-    return (features.double() @ waves.view(-1, 4)).float()
 
 
 def _collect(reader: Reader, mixture: ClassMixture, rehearsed: bool) -> Sample:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fitting.reader import Batch, Reader
+from ..fitting.witnesses import Witnesses, sketch_at
 from ..head import GMMNIGHead
 from ..prediction import Prediction
 from ..support.checks import check_labels
@@ -49,7 +50,10 @@ def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = N
     titles = [*temperatures(head), OURS]
     collector = Collector(titles, names, head.ignore_index, ranks)
     rank, broken, added = f" of rank {ranks.rank}" * (ranks.size > 1), 0, False
+    witnesses = Witnesses(head.witnesses)
     for batch in replace(reader, run=run):
+        sketches = sketch_at(batch.features, batch.real.nonzero()[:, 0])
+        witnesses.add(sketches.cpu(), batch.layout.num_scans)
         mask, own = batch.layout.mask, batch.observed.logits
         added = own is not None and own.shape[1] < head.num_classes
         broken += int((~batch.real if mask is None else mask & ~batch.real).sum())
@@ -57,6 +61,11 @@ def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = N
         for scan in scans:
             collector.add(scan._replace(name=f"scan {len(collector.rows)}{rank}"))
     report = collector.report()
+    if witnesses.recognised(ranks):
+        report.notes.append(
+            "The head was fitted on some of these scans, so its figures and the temperature's "
+            "are optimistic. Evaluate on others for a fair comparison."
+        )
     if broken := int(ranks.total(torch.tensor([broken]))[0]):
         report.notes.append(f"Left out {broken:,} points whose features or logits are not finite.")
     if added:

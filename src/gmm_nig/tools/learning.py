@@ -15,10 +15,10 @@ from ..bayes.mixture import ClassMixture
 from ..bayes.moments import Moments
 from ..fitting.crossfit import CrossFit
 from ..fitting.evidence import fit_evidence, thin
-from ..fitting.fit import WITNESSES, sketch
 from ..fitting.places import Places
 from ..fitting.reader import Pass
 from ..fitting.sample import Sample, collect
+from ..fitting.witnesses import WITNESSES, sketch
 from ..head import GMMNIGHead
 from ..readout.evidence import tempering
 from ..readout.trust import NEVER

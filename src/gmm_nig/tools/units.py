@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from ..fitting.fit import sketch
 from ..fitting.places import Signatures
 from ..fitting.reader import Batch, Reader
+from ..fitting.witnesses import Witnesses, sketch_at
 from ..head import GMMNIGHead
 from ..prediction import Prediction
 from ..support.points import is_grid, rows, some_positions
 from .copies import least_hashes, near_copies
-from .witnesses import Witnesses
 
 __all__ = ["Counts", "count"]
 
 _CLASSES, _POINTS = 16, 8192  # of a scan's signature
 _TINY = 32  # points in a list that is taken for a scan
-_CHUNK = 1 << 14
 
 
 class Counts(NamedTuple):
@@ -74,7 +72,7 @@ def count(
         tables.append(
             [t.cpu() for t in (names[pairs // size], (pairs % size).int(), points.int())]
         )
-        sketches = torch.cat([sketch(rows(batch.features, part)) for part in index.split(_CHUNK)])
+        sketches = sketch_at(batch.features, index)
         witnesses.add(sketches.cpu(), layout.num_scans)
         named += not unnamed
         if unnamed:
@@ -84,9 +82,7 @@ def count(
             )
 
     ranks = reader.ranks
-    flags, witnesses.found = ranks.total(
-        torch.tensor([named, lists, tiny, single]), witnesses.found
-    )
+    (flags,) = ranks.total(torch.tensor([named, lists, tiny, single]))
     named, lists, tiny, single = flags.tolist()
     if single or (2 * tiny > lists and not pieces):
         received = "a DataLoader of single points" if single else f"under {_TINY} points a batch"
@@ -94,7 +90,11 @@ def count(
             f"Expected whole scans, whose points fail together, received {received}. Pass a scan "
             "in each batch, or name each point's scan or place with groups=."
         )
-    witnesses.check()
+    if witnesses.recognised(ranks):
+        raise ValueError(
+            "Expected scans that the head has never read, received some that fit, calibrate "
+            "or adapt did, on which it errs too seldom. Keep other scans apart for this."
+        )
 
     def pooled(parts: list[list[Tensor]], empty: list[Tensor]) -> list[Tensor]:
         own = [torch.cat(column) for column in zip(*parts, strict=True)] or empty

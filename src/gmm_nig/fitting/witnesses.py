@@ -3,10 +3,26 @@
 import torch
 from torch import Tensor
 
-__all__ = ["Witnesses"]
+from ..support.collectives import Ranks
+from ..support.points import rows
 
+__all__ = ["WITNESSES", "Witnesses", "sketch", "sketch_at"]
+
+WITNESSES = 64
+_CHUNK = 1 << 12
 _TOLERANCE = 3e-4  # of the sketches' deviation: another batch size rounds differently
 _DECOYS, _REPEATS = 8, 4
+
+
+def sketch(features: Tensor) -> Tensor:
+    """Four fixed projections of points: (N, F) to (N, 4)."""
+    waves = torch.arange(4 * features.shape[1], device=features.device).double().square().sin()
+    return (features.double() @ waves.view(-1, 4)).float()
+
+
+def sketch_at(features: Tensor, index: Tensor) -> Tensor:
+    """The `sketch` of a batch's points at flat positions `index`, without a copy of them all."""
+    return torch.cat([sketch(rows(features, part)) for part in index.split(_CHUNK)])
 
 
 class Witnesses:
@@ -39,11 +55,8 @@ class Witnesses:
             hits = nearest[close].bincount(minlength=len(known))
             self.found += torch.stack([hits > 0, hits > _REPEATS * scans])
 
-    def check(self) -> None:
-        matched, constant = self.found > 0
+    def recognised(self, ranks: Ranks) -> bool:
+        """Whether any rank's batches held scans that the head has read. Every rank must ask."""
+        matched, constant = ranks.total(self.found)[0].cpu() > 0
         own = int((matched & self.true & ~constant).sum())
-        if own > 2 + (matched & ~self.true).sum() + 3 * constant.sum():
-            raise ValueError(
-                "Expected scans that the head has never read, received some that fit, calibrate "
-                "or adapt did, on which it errs too seldom. Keep other scans apart for this."
-            )
+        return bool(own > 2 + (matched & ~self.true).sum() + 3 * constant.sum())
