@@ -90,6 +90,7 @@ def loss(logits: Tensor, labels: Tensor) -> Tensor:
     return discriminative_loss(logits, labels, ignore_index=VOID)
 
 
+@torch.enable_grad()  # a benchmark may first ask for the model while it scores
 def train(
     data: Path | str,
     seed: int,
