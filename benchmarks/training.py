@@ -21,6 +21,8 @@ TABLES = {
     "calibrated": ("CamVid, fitted on other test places", camvid.calibrated),
     "short": ("CamVid, 300 steps", partial(camvid.uncalibrated, steps=camvid.SHORT)),
     "long": ("CamVid, 2,700 steps", partial(camvid.uncalibrated, steps=camvid.LONG)),
+    "weights": ("Generative weight, on CamVid's validation frames", camvid.weights),
+    "weights-long": ("The same, 2,700 steps", partial(camvid.weights, steps=camvid.LONG)),
     "published": ("The paper's rule on CamVid, 300 steps", published.compared),
     "small": ("The small LiDAR net", lidar.small),
     "ptv3": ("A narrow PTv3", lidar.ptv3),

@@ -1,6 +1,6 @@
 """The ResNet-18 net on CamVid, scored on every seventh pixel of the test frames."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from real import VOID, camvid, resnet
@@ -12,11 +12,13 @@ import gmm_nig
 STRIDE = 7
 FOLDS = 2
 SHORT, LONG = 300, 2700
+WEIGHTS = 0.0, 0.01, 0.03, 0.1  # of the generative loss
+DEFAULT = gmm_nig.HeadConfig.generative_weight
 
 
 @cache
-def frames(data):
-    return camvid(data, "test", resnet.SIZE)
+def frames(data, split="test"):
+    return camvid(data, split, resnet.SIZE)
 
 
 def sampled(logits):
@@ -25,12 +27,12 @@ def sampled(logits):
     return logits[0].flatten(1).T[::STRIDE].clone()
 
 
-def labels(data):
-    return torch.stack([frame.labels.flatten()[::STRIDE] for frame in frames(data)])
+def labels(data, split="test"):
+    return torch.stack([frame.labels.flatten()[::STRIDE] for frame in frames(data, split)])
 
 
-def scored(data, rows):
-    truth = labels(data).flatten()
+def scored(data, rows, split="test"):
+    truth = labels(data, split).flatten()
     return {row: score(logits.flatten(0, 1), truth, VOID) for row, logits in rows.items()}
 
 
@@ -44,35 +46,43 @@ def softmax(data, seed, steps=resnet.STEPS):
     return outputs(data, resnet.trained(data, seed, steps))
 
 
-def trained(data, seed, steps, joint):
-    def attach(model):
-        return criterion(gmm_nig.replace_classifier(model, ignore_index=VOID), joint)
+def trained(data, seed, steps, weight=DEFAULT):
+    """With `uq.loss` at this generative weight; at 0, with the net's own loss and `uq.update`."""
+    config = gmm_nig.HeadConfig(generative_weight=weight)
+    replace = partial(gmm_nig.replace_classifier, ignore_index=VOID, config=config)
 
-    uq = gmm_nig.replace_classifier(resnet.ResNet(), ignore_index=VOID)
-    name = f"{'head' if joint else 'own'}-seed{seed}-steps{steps}"
-    cached(name, uq.model, lambda: resnet.train(data, seed, steps, attach=attach))
+    def train():
+        return resnet.train(data, seed, steps, attach=lambda m: criterion(replace(m), weight > 0))
+
+    uq = replace(resnet.ResNet())
+    cached(f"camvid-weight{weight:g}-seed{seed}-steps{steps}", uq.model, train)
     return uq
 
 
-@cache
-def both(data, seed, steps, joint):
+def both(data, seed, steps, weight, split="test"):
     """The logits of a run's linear term, and those of its head."""
-    uq, pairs = trained(data, seed, steps, joint), []
-    for frame in frames(data):
+    uq, pairs = trained(data, seed, steps, weight), []
+    for frame in frames(data, split):
         observed = uq.observe(frame.input[None])
         pairs.append([sampled(observed.logits), sampled(uq.last().logits())])
-    return dict(zip(ROWS[joint], map(torch.stack, zip(*pairs, strict=True)), strict=True))
+    return dict(zip(ROWS[weight > 0], map(torch.stack, zip(*pairs, strict=True)), strict=True))
 
 
 def uncalibrated(data, seed, steps=resnet.STEPS):
-    return scored(data, both(data, seed, steps, False) | both(data, seed, steps, True))
+    return scored(data, both(data, seed, steps, 0) | both(data, seed, steps, DEFAULT))
+
+
+def weights(data, seed, steps=resnet.STEPS):
+    """The head at each generative weight, on the validation frames."""
+    rows = {w: both(data, seed, steps, w, "val")[ROWS[w > 0][1]] for w in WEIGHTS}
+    return scored(data, {f"{weight:g}": logits for weight, logits in rows.items()}, "val")
 
 
 def calibrated(data, seed):
     """Each fold of whole places is scored by a fit on the others."""
     places = sorted({frame.place for frame in frames(data)})
     fold = torch.tensor([places.index(frame.place) % FOLDS for frame in frames(data)])
-    truth, uq = labels(data), trained(data, seed, resnet.STEPS, True)
+    truth, uq = labels(data), trained(data, seed, resnet.STEPS)
 
     def scaled(logits, bias):
         result = torch.empty_like(logits)

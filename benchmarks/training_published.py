@@ -74,6 +74,6 @@ def outputs(data, seed, name):
 
 
 def compared(data, seed):
-    rows = {"Softmax": camvid.both(data, seed, camvid.SHORT, False)["Softmax"]}
+    rows = {"Softmax": camvid.both(data, seed, camvid.SHORT, 0)["Softmax"]}
     rows |= {title: outputs(data, seed, name) for name, (title, _) in HEADS.items()}
     return camvid.scored(data, rows)

@@ -27,7 +27,7 @@ class HeadConfig:
             share of each mean. At 0 the prior follows the data.
         update_points: The most points of one class that an update reads.
         max_features: Wider features are projected to this width first.
-        generative_weight: The generative loss's share; the rest is Lovász + focal.
+        generative_weight: λ, the generative loss's share; the rest is Lovász + focal.
         focal_gamma: γ of the focal loss. At 0 it is the cross-entropy.
     """
 
@@ -42,7 +42,7 @@ class HeadConfig:
     momentum: float = 0.7
     update_points: int = 256
     max_features: int = 64
-    generative_weight: float = 0.1
+    generative_weight: float = 0.01
     focal_gamma: float = 2.0
     linear: bool = True
     neighbourhoods: bool = True
@@ -65,4 +65,6 @@ class HeadConfig:
 
 
 # Plain Bayes' rule with uniform class priors. The paper gives no prior; this one trains best.
-PUBLISHED = HeadConfig(whiten=False, scaling=False, doubt=False, prior_scale=20.0, anchor=0.7)
+PUBLISHED = HeadConfig(
+    whiten=False, scaling=False, doubt=False, prior_scale=20.0, anchor=0.7, generative_weight=0.1
+)

@@ -181,7 +181,7 @@ class GMMNIGHead(FixedPrecision):
         weight: Tensor | None = None,
         layout: Layout | None = None,
     ) -> Tensor:
-        """0.1 × generative + 0.9 × (Lovász + focal), with class weights, (C,), on the second.
+        """λ·generative + (1 − λ)·(Lovász + focal), with class weights, (C,), on the second.
 
         On an image the labels may be larger than the logits, which are then resized.
         """

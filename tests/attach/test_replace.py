@@ -96,7 +96,7 @@ def test_loss_takes_class_weights_and_larger_labels():
     upsampled = F.interpolate(logits, scale_factor=2, mode="bilinear")
     expected = [gmm_nig.discriminative_loss(upsampled, large, weight=w) for w in (weight, None)]
     difference = uq.loss(large, weight=weight) - uq.loss(large)
-    torch.testing.assert_close(difference, 0.9 * (expected[0] - expected[1]))
+    torch.testing.assert_close(difference, 0.99 * (expected[0] - expected[1]))
 
 
 def test_update_is_the_same_before_or_after_backward_and_counts_once():

@@ -154,7 +154,7 @@ def generative_objective(model, x, labels):
 def linear_objective(model, x, labels):
     layer = model.net.classifier
     logits, density = F.conv2d(x, layer.weight, layer.bias), model.uq.head.mixture.log_density(x)
-    return 0.9 * discriminative_loss(logits, labels) - 0.1 * own(density, labels) / 64
+    return 0.99 * discriminative_loss(logits, labels) - 0.01 * own(density, labels) / 64
 
 
 def softmax_objective(model, x, labels):
