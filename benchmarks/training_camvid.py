@@ -73,9 +73,12 @@ def uncalibrated(data, seed, steps=resnet.STEPS):
 
 
 def weights(data, seed, steps=resnet.STEPS):
-    """The head at each generative weight, on the validation frames."""
-    rows = {w: both(data, seed, steps, w, "val")[ROWS[w > 0][1]] for w in WEIGHTS}
-    return scored(data, {f"{weight:g}": logits for weight, logits in rows.items()}, "val")
+    """The softmax, and the head at each generative weight, on the validation frames."""
+    rows = {}
+    for weight in WEIGHTS:
+        linear, head = both(data, seed, steps, weight, "val").values()
+        rows |= ({} if weight else {"Softmax": linear}) | {f"{weight:g}": head}
+    return scored(data, rows, "val")
 
 
 def calibrated(data, seed):

@@ -10,7 +10,7 @@ from training_scores import cached
 
 from gmm_nig import PUBLISHED, GMMNIGHead
 from gmm_nig.lidar.methods.gmmseg import GMMSegHead
-from gmm_nig.lidar.methods.published import NIWMixture
+from gmm_nig.lidar.methods.published import PUBLISHED_NIW, NIWMixture
 from gmm_nig.lidar.samples import IGNORE
 
 WIDTH, CLASSES = 64, len(CAMVID_NAMES)
@@ -21,7 +21,7 @@ class Bayes(nn.Module):
 
     def __init__(self, components=3, rank=None, **settings):
         super().__init__()
-        config = replace(PUBLISHED, **settings)
+        config = replace(PUBLISHED if rank is None else PUBLISHED_NIW, **settings)
         self.head = GMMNIGHead(WIDTH, CLASSES, components, VOID, config=config)
         if rank is not None:
             self.head.mixture = NIWMixture(WIDTH, CLASSES, components, config, rank)
@@ -59,6 +59,14 @@ HEADS = {
     "k10": ("… with 10", partial(Bayes, 10)),
     "niw8": ("GMM-NIW, R = 8", partial(Bayes, rank=8)),
     "niw12": ("GMM-NIW, R = 12", partial(Bayes, rank=12)),
+    "niw8-narrow": (
+        "… R = 8, with the NIG's prior",
+        partial(Bayes, rank=8, prior_scale=PUBLISHED.prior_scale),
+    ),
+    "niw0-narrow": (
+        "… R = 0, with the NIG's prior",
+        partial(Bayes, rank=0, prior_scale=PUBLISHED.prior_scale),
+    ),
     "gmmseg": ("GMMSeg", GMMSeg),
 }
 

@@ -20,7 +20,10 @@ from gmm_nig.lidar.samples import IGNORE
 from gmm_nig.support.points import flat, unflat
 from gmm_nig.support.precision import TINY, full_precision
 
-__all__ = ["NIWMixture", "Published"]
+__all__ = ["PUBLISHED_NIW", "NIWMixture", "Published"]
+
+# Correlations that follow the features slow the training, and a wider prior shrinks them.
+PUBLISHED_NIW = replace(PUBLISHED, prior_scale=80.0)
 
 
 class Published(Method):
@@ -31,7 +34,8 @@ class Published(Method):
     ) -> None:
         super().__init__(config)
         self.rank = rank
-        chosen = replace(PUBLISHED, focal_gamma=config.focal_gamma, **settings)
+        usual = PUBLISHED if rank is None else PUBLISHED_NIW
+        chosen = replace(usual, focal_gamma=config.focal_gamma, **settings)
         head = GMMNIGHead(FEATURES, self.classes, components, IGNORE, config=chosen)
         if rank is not None:
             head.mixture = NIWMixture(FEATURES, self.classes, components, chosen, rank)
