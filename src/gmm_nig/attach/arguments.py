@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..support.checks import can_read, plain
 from ..support.internals import is_exporting
 from ..support.layout import Layout
-from ..support.points import is_grid
+from ..support.points import is_grid, runs
 
 __all__ = ["Call", "Key", "Keys", "parameter_names"]
 
@@ -94,8 +94,7 @@ class Keys:
                 layout = Layout.of(features, None, coords, mask)
                 if not is_exporting() and len(ends) == 1:
                     return layout
-                points = torch.arange(size, device=device)
-                ids = (points >= plain(ends).to(device)[:, None]).sum(0)
+                ids = runs(plain(ends).to(device), size)
                 return Layout(layout.shape, ends.shape[0], ids, layout.coords, layout.mask)
         if scans is None and _is_index(batch) and batch.shape[0] == size:
             scans = batch

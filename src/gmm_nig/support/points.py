@@ -16,6 +16,7 @@ __all__ = [
     "group_sums",
     "is_grid",
     "rows",
+    "runs",
     "some_positions",
     "unflat",
 ]
@@ -80,6 +81,14 @@ def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
     sums = columns.new_zeros(columns.shape[0], count)
     sums = sums.scatter_add(1, groups.expand_as(columns), columns)
     return sums.T.reshape(count, *values.shape[1:])
+
+
+def runs(ends: Tensor, size: int) -> Tensor:
+    """Each point's run, (N,), from the positions at which G runs end, (G,)."""
+    points = torch.arange(size, device=ends.device)
+    if not is_exporting():
+        return torch.bucketize(points, ends, right=True)
+    return (points >= ends[:, None]).sum(0)  # G·N comparisons, since ONNX has no search
 
 
 def class_counts(
