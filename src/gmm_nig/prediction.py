@@ -12,7 +12,7 @@ from .support.checks import as_ids, is_eager
 from .support.layout import Layout
 from .support.precision import at_least_float32
 
-__all__ = ["ClassesLast", "Prediction", "entropy"]
+__all__ = ["ClassesLast", "Prediction", "confident", "entropy"]
 
 _NEVER = -120.0  # a logit whose probability is 0 in float32, yet safe in float16 and to resize
 _LEAD = 2**-6  # survives rounding to bfloat16
@@ -224,6 +224,11 @@ class ClassesLast(Prediction):
     @property
     def class_axis(self) -> int:
         return -1
+
+
+def confident(out: Prediction, threshold: float) -> Tensor:
+    """The valid points whose confidence reaches the threshold, shaped as `out.labels`."""
+    return (out.confidence >= threshold) & (out.novelty < math.inf)
 
 
 def _each(change: Callable[[Tensor], Tensor], out: Prediction) -> Prediction:

@@ -1,7 +1,6 @@
 """The model and its head as one module, for `torch.export`, and as a checked ONNX file."""
 
 import io
-import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fitting import Pass
-from ..prediction import Prediction
+from ..prediction import Prediction, confident
 from ..support.files import replacing
 from .examples import Axes, Example
 from .finding import wrappers
@@ -84,7 +83,7 @@ class _Graph(WithUncertainty):
     def chosen(self, out: Prediction) -> Inputs:
         fields = out._asdict()
         if "accept" in self.names:
-            fields["accept"] = (out.confidence >= self.threshold) & (out.novelty < math.inf)
+            fields["accept"] = confident(out, self.threshold)
         return {name: fields[name] for name in self.names}
 
 

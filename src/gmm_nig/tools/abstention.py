@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..prediction import Prediction
+from ..prediction import Prediction, confident
 from .source import Groups, Source, Step, head_of, reader_of
 from .tool import Tool
 from .units import count
@@ -108,7 +108,7 @@ class Abstention(Tool):
 
     def accept(self, out: Prediction) -> Tensor:
         """The mask of the points to trust, shaped as `out.labels`. Invalid ones are not in it."""
-        return (out.confidence >= self._current(out)["threshold"]) & (out.novelty < math.inf)
+        return confident(out, self._current(out)["threshold"])
 
     def __repr__(self) -> str:
         if not (state := self._state):
