@@ -45,6 +45,15 @@ class Segmentor(nn.Module):
         return nn.functional.cross_entropy(self.net(batch["x"]), batch["segment"])
 
 
+class Points(nn.Module):
+    def __init__(self, steps=15):
+        super().__init__()
+        self.net = train(mlp(), [blobs() for _ in range(steps)])
+
+    def forward(self, batch):
+        return {"seg_logits": self.net(batch["feat"])}
+
+
 def train(model, batches, loss=None, rate=0.02):
     """A few Adam steps; `loss(output, labels)` is the cross-entropy by default."""
     optimiser = torch.optim.Adam(model.parameters(), rate)

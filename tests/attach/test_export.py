@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import D, blobs, convnet, images, mlp, train
+from toys import D, Points, blobs, convnet, images, mlp, train
 
 import gmm_nig
 from gmm_nig.support.points import group
@@ -72,15 +72,6 @@ def test_images_of_any_size_with_a_shortlist_bad_pixels_and_a_shifted_scan(tmp_p
     assert_agree(run(input=x[2:, :, :1, :2]), uq.predict(x[2:, :, :1, :2]))
 
 
-class Points(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = train(mlp(), [blobs() for _ in range(20)])
-
-    def forward(self, batch):
-        return {"seg_logits": self.net(batch["feat"])}
-
-
 def scans(key, *sizes):
     feat, labels = blobs(sum(sizes))
     counts = torch.tensor(sizes)
@@ -91,7 +82,7 @@ def scans(key, *sizes):
 
 @pytest.mark.parametrize("key", ["offset", "batch"])
 def test_voxels_masks_and_any_number_of_scans(key, tmp_path):
-    uq = wrapped(Points(), lambda: scans(key, 300, 200), mask="real")
+    uq = wrapped(Points(steps=20), lambda: scans(key, 300, 200), mask="real")
     example, labels = scans(key, 50)
     shapes = uq.export_onnx(tmp_path / "m.onnx", example | {"segment": labels, "name": "first"})
     assert set(shapes) == set(example) and shapes["coord"] == ("coord_0", 3)

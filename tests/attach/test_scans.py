@@ -7,22 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from toys import C, D, assert_same_state, blobs, convnet, images, mlp, train
+from toys import C, D, Points, assert_same_state, blobs, convnet, images, train
 
 import gmm_nig
 from gmm_nig.lidar.projection import Sensor, project
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 both = pytest.mark.parametrize("attach", [gmm_nig.wrap, gmm_nig.replace_classifier])
-
-
-class Points(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = train(mlp(), [blobs() for _ in range(15)])
-
-    def forward(self, batch):
-        return {"seg_logits": self.net(batch["feat"])}
 
 
 def scan(size=300, shift=0.0):
