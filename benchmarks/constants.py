@@ -7,7 +7,6 @@ A cell is the change in NLL, in %, on clean scans / on average under the simulat
 
 import argparse
 import sys
-from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import mean
@@ -16,7 +15,7 @@ from unittest.mock import patch
 import evidence_cases as cases
 import evidence_methods as methods
 import torch
-from evidence import FOLDS, MODELS, Scores, print_table, thinned
+from evidence import MODELS, held_out, print_table
 
 from gmm_nig.fitting import rehearsal, trust, weights
 from gmm_nig.readout import neighbourhoods, terms
@@ -63,13 +62,7 @@ def changed(settings):
 
 def losses(case):
     """The NLL on clean frames, and then under each shift."""
-    places, scores = sorted({f.frame.place for f in case.clean}), defaultdict(Scores)
-    for fold in range(FOLDS):
-        held = places[fold::FOLDS]
-        method = methods.ours(case, thinned([f for f in case.clean if f.frame.place not in held]))
-        for key, frames in ({"clean": case.clean} | case.simulated).items():
-            scores[key].add(method, [f for f in frames if f.frame.place in held], fold)
-    return [each.compute(case)["nll"] for each in scores.values()]
+    return [each.compute(case)["nll"] for each in held_out(case, methods.ours).values()]
 
 
 def column(case):

@@ -81,18 +81,21 @@ def thinned(frames):
     return frames[:: -(-len(frames) // MOST_FRAMES)]
 
 
-def folds(case, kinds):
+def held_out(case, fit):
     """Clean frames and simulated shifts of each third of the places, fitted on the others."""
-    places = sorted({f.frame.place for f in case.clean})
-    sets, clean, shifted, others = {"clean": case.clean} | case.simulated, {}, {}, {}
-    softmax = []
+    places, scores = sorted({f.frame.place for f in case.clean}), defaultdict(Scores)
+    for fold in range(FOLDS):
+        held = places[fold::FOLDS]
+        method = fit(case, thinned([f for f in case.clean if f.frame.place not in held]))
+        for key, frames in ({"clean": case.clean} | case.simulated).items():
+            scores[key].add(method, [f for f in frames if f.frame.place in held], fold)
+    return scores
+
+
+def folds(case, kinds):
+    clean, shifted, others, softmax = {}, {}, {}, []
     for name, fit in rows_for(case, kinds).items():
-        scores = defaultdict(Scores)
-        for fold in range(FOLDS):
-            held = places[fold::FOLDS]
-            method = fit(case, thinned([f for f in case.clean if f.frame.place not in held]))
-            for key, frames in sets.items():
-                scores[key].add(method, [f for f in frames if f.frame.place in held], fold)
+        scores = held_out(case, fit)
         results = {key: each.compute(case) for key, each in scores.items()}
         by_fold = [scores["clean"].compute(case, [fold])["nll"] for fold in range(FOLDS)]
         softmax, own = softmax or by_fold, results.pop("clean")

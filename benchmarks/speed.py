@@ -20,7 +20,7 @@ import real
 import speed_peers
 import torch
 from evidence_cases import UNKNOWN_OBJECTS
-from speed_meters import DEVICE, milliseconds, operator_calls, peak_megabytes, race, ratio, table
+from speed_meters import DEVICE, Calls, milliseconds, peak_megabytes, race, ratio, table
 from speed_peers import finish, with_entropy
 from torch import nn
 from torchmetrics.functional.classification import binary_auroc
@@ -70,11 +70,13 @@ def models(data):
         ms = race(jobs, 4.0, 15)
         whole = ratio(ms["ours"], ms["bare"])
         whole += f"; {ratio(ms['resized'], ms['bare'])} with `resize`" if "resized" in ms else ""
-        calls = operator_calls(partial(uq.head.predict, *uq.observe()))
+        observed = uq.observe()
+        with Calls() as calls:
+            uq.head.predict(*observed)
         # The model's own time swings by more than the head costs, so it is also counted just once.
         parts = [b - s + h for b, s, h in zip(ms["bare"], ms["softmax"], ms["head"], strict=True)]
         times = (milliseconds(ms[job]) for job in ("bare", "softmax", "head"))
-        return name, *times, ratio(parts, ms["bare"]), whole, calls
+        return name, *times, ratio(parts, ms["bare"]), whole, calls.views[False]
 
     columns = "Bare, ms", "Its softmax and entropy, ms", "Ours in their place, ms"
     columns += "Ratio by parts", "Ratio of whole calls", "The head's operators"

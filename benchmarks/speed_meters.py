@@ -4,6 +4,7 @@ import ctypes
 import math
 import re
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import median
 
@@ -64,18 +65,16 @@ def peak_megabytes(job):
     return high_water() - before
 
 
-def operator_calls(job):
-    """How many torch operators a call runs, views aside."""
-    calls = []
+class Calls(TorchDispatchMode):
+    """Counts operator calls, by whether they only make a view."""
 
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            calls.append(not function.is_view)
-            return function(*args, **(kwargs or {}))
+    def __init__(self):
+        super().__init__()
+        self.views = Counter()
 
-    with Counting():
-        job()
-    return sum(calls)
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.views[func.is_view] += 1
+        return func(*args, **kwargs or {})
 
 
 def table(columns, rows):

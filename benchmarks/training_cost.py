@@ -1,28 +1,15 @@
 """The cost of a classifier's training step, with both losses, forward and backward."""
 
 import time
-from collections import Counter
 
 import torch
+from speed_meters import Calls
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import gmm_nig
 
 POINTS, WIDTH, CLASSES = 65_536, 64, 20
 WARM_UP, CYCLE, ROUNDS = 256, 31, 2  # from then on, a cycle has one update
-
-
-class Calls(TorchDispatchMode):
-    """Counts operator calls, by whether they only make a view."""
-
-    def __init__(self):
-        super().__init__()
-        self.views = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.views[func.is_view] += 1
-        return func(*args, **kwargs or {})
 
 
 def contestants():

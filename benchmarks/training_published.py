@@ -37,9 +37,9 @@ class Bayes(nn.Module):
 
 
 class GMMSeg(nn.Module):
-    def __init__(self, **options):
+    def __init__(self):
         super().__init__()
-        self.head, self.step = GMMSegHead(CLASSES, camvid.SHORT, **options), 0
+        self.head, self.step = GMMSegHead(CLASSES, camvid.SHORT), 0
 
     def forward(self, features):
         self.outputs = self.head(features)
