@@ -4,7 +4,7 @@ import pytest
 import torch
 from second_device import REMOTE, SecondDevice
 from torch.utils._python_dispatch import TorchDispatchMode
-from toys import C, blobs, convnet, fitted_head, images, mlp, train
+from toys import C, Points, blobs, convnet, fitted_head, images, mlp, train
 
 import gmm_nig
 from gmm_nig import GMMNIGHead
@@ -79,6 +79,27 @@ def test_a_model_on_a_device_is_fitted_from_a_cpu_loader_and_no_call_waits():
     assert_close(moved[1:], expected[1:])
     assert_close([out.probs], [expected.probs], 0.05)
     assert 0.5 < report.expected_accuracy < 1
+
+
+@pytest.mark.parametrize("key", ["offset", "batch", "groups"])
+def test_concatenated_scans_are_fitted_on_a_device(key):
+    def batch(number):
+        x, labels = blobs(400)
+        ids = {"offset": torch.tensor([150, 400]), "batch": torch.arange(400) // 200}
+        ids["groups"] = ids["batch"] + 2 * number + 1
+        return {"feat": x, "coord": x[:, :3], "segment": labels, key: ids[key]}
+
+    loader, model = [batch(number) for number in range(5)], Points()
+    uq, options = gmm_nig.wrap(model), {"progress": False}
+    options["groups"] = (lambda batch: batch["groups"]) if key == "groups" else None
+    uq.fit(loader, **options)
+    expected = uq.predict(loader[0])
+    with SecondDevice():
+        model.to(REMOTE)
+        uq.fit(loader, **options)
+        out = uq.predict({name: value.to(REMOTE) for name, value in loader[0].items()}).cpu()
+        uq.calibrate(loader, **options)
+    assert_close([out.probs], [expected.probs], 0.05)
 
 
 def counter():

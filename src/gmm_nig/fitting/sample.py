@@ -118,9 +118,8 @@ def collect(reader: Reader, width: int, correlation: float) -> Sample:
         table = table.select(sampled[chosen])
         scans.add([first[local[sampled]], 0 * table.labels, *table])
         if batch.copy is not None and sampled.any():
-            replays.append(
-                Replay(batch.copy, seeds, layout.scan_ids(real.device), index[sampled], table)
-            )
+            ids = layout.scan_ids(batch.real.device).cpu()
+            replays.append(Replay(batch.copy, seeds, ids, index[sampled], table))
             replays = _first(replays, -(-REHEARSED_SCANS // ranks.size))
         sized = layout.mask is not None or len(layout.shape) == 1
         traits = layout.coords is not None, layout.mask is not None, has_neighbourhoods(layout)
