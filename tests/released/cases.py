@@ -12,7 +12,6 @@ from gmm_nig import GMMNIGHead, HeadConfig
 
 HERE = Path(__file__).parent
 D, C, K = 6, 4, 2
-FIELDS = "labels", "probs", "confidence", "entropy", "novelty"
 BACKBONE = "method.net.features."  # the keys of a model.pt that `backbone_tensor` gives
 METHODS = "softmax", "gmm-nig", "wrap", "gmm-nig-published", "gmm-niw"
 
@@ -35,6 +34,23 @@ def encoder():
 
 def whole(output):
     return output
+
+
+def position(image):
+    return image[:, :3]
+
+
+def filled(image):
+    return image[:, 3] > -2
+
+
+class Cropped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = convnet()
+
+    def forward(self, image):
+        return self.net(nn.functional.pad(image, (2, 1, 1, 0)))[..., 1:, 2:-1]
 
 
 HEADS = {
@@ -63,6 +79,10 @@ HANDLES = {
     "replace-density-only-trained": (mlp, {"host_logits": False}),
     "replace-density-only-calibrated": (mlp, {"host_logits": False}),
 }
+# From format 2 on.
+PLACED = {"coords": position, "mask": filled}
+HANDLES |= {"wrap-placed-images": (convnet, PLACED), "wrap-unlabelled-images": (convnet, {})}
+HANDLES |= {"wrap-adapted-images": (convnet, {}), "wrap-cropped-images": (Cropped, {})}
 TOOL_SOURCES = "head-fitted", "wrap-images", "replace-images"
 
 
@@ -83,6 +103,6 @@ def backbone_tensor(key, shape):
     return key.endswith(("weight", "running_var")) + noise / 10
 
 
-def read(name):
-    content = lzma.decompress((HERE / "saved" / f"{name}.pt.xz").read_bytes())
+def read(version, name):
+    content = lzma.decompress((HERE / f"format{version}" / f"{name}.pt.xz").read_bytes())
     return torch.load(io.BytesIO(content), weights_only=True)

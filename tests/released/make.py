@@ -1,14 +1,13 @@
-"""Writes saved/ and programs/: what users stored with the first release, and what it documented.
+"""Writes format2/: what users stored with commit 46b046b, and the answers that it gave.
 
-It is run with commit 859d792, and with no later one:
-
-    git worktree add ../release 859d792
+    git worktree add ../release 46b046b
     PYTHONPATH=../release/src python tests/released/make.py
+
+format1/ is from this file as it stood at that commit, run with commit 859d792.
 """
 
 import io
 import lzma
-import re
 import tempfile
 from pathlib import Path
 
@@ -16,7 +15,6 @@ import numpy as np
 import torch
 from cases import (
     BACKBONE,
-    FIELDS,
     HANDLES,
     HEADS,
     HERE,
@@ -91,7 +89,9 @@ def make_handle(name):
     train(model, draw, lambda x, labels: torch.nn.functional.cross_entropy(model(x), labels))
     uq = attach(name, model)
     scans = [points(classes=C - 1) if "absent" in name else draw() for _ in range(10)]
-    uq.fit(scans, progress=False)
+    uq.fit([x for x, _ in scans] if "unlabelled" in name else scans, progress=False)
+    if "adapted" in name:
+        gmm_nig.adapt(uq, [(x + 0.5, labels) for x, labels in (images(), images())])
     if "added" in name:
         gmm_nig.add_class(uq, [(new_class(), torch.ones(40, dtype=torch.bool))])
     return uq, {"model": model.state_dict(), "state": uq.state_dict()}
@@ -99,7 +99,7 @@ def make_handle(name):
 
 def record(source, x):
     out = source.predict(x)
-    return {"inputs": x, **{field: getattr(out, field).clone() for field in FIELDS}}
+    return {"inputs": x, **{k: v.clone() for k, v in out._asdict().items() if v is not None}}
 
 
 def make_tools(source):
@@ -168,18 +168,23 @@ def make_model(method):
     xyz = street(12)[0]
     out = record(segmenter, xyz)
     every = 6  # the network needs the whole scan; a part of its answer is enough to compare
-    familiar = {field: out[field][::every].clone() for field in FIELDS} | {"inputs": xyz}
+    familiar = {field: values[::every].clone() for field, values in out.items()} | {"inputs": xyz}
     return {"saved": saved, "backbone": shapes, "familiar": familiar, "every": every}
 
 
 def write(name, content):
     torch.save(content, file := io.BytesIO())
-    (HERE / "saved" / f"{name}.pt.xz").write_bytes(lzma.compress(file.getvalue()))
+    (HERE / "format2" / f"{name}.pt.xz").write_bytes(lzma.compress(file.getvalue()))
+
+
+def saved_file(uq):
+    with tempfile.TemporaryDirectory() as folder:
+        uq.save(Path(folder, "uq.pt"))
+        return torch.load(Path(folder, "uq.pt"), weights_only=True)
 
 
 def main():
-    for folder in "saved", "programs":
-        (HERE / folder).mkdir(exist_ok=True)
+    (HERE / "format2").mkdir(exist_ok=True)
     for name in [*HEADS, *HANDLES]:
         torch.manual_seed(0)
         source, content = (make_head if name in HEADS else make_handle)(name)
@@ -187,20 +192,13 @@ def main():
         if "added" in name:
             x = torch.cat([x, new_class()[:16]])
         content |= {"familiar": record(source, x), "far": record(source, 30 * x)}
-        if "images" in name:
-            content["shifted"] = record(source, x + 1.5 * torch.randn_like(x))
-        write(name, content)
+        content["shifted"] = record(source, x + 1 + torch.randn_like(x))
         if name in TOOL_SOURCES:
             write(f"tools-{name}", make_tools(source))
+        write(name, content | ({"file": saved_file(source)} if name in HANDLES else {}))
     for method in METHODS:
         torch.manual_seed(0)
         write(f"model-{method}", make_model(method))
-
-    root = Path(gmm_nig.__file__).parents[2]
-    for page in root / "README.md", *(root / "docs").glob("*.md"):
-        text = page.read_text("utf-8")
-        if blocks := re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-            (HERE / "programs" / f"{page.stem}.txt").write_text("\n".join(blocks), "utf-8")
 
 
 if __name__ == "__main__":

@@ -2,14 +2,25 @@
 
 import pytest
 import torch
-from released.cases import HANDLES, HEADS, METHODS, TOOL_SOURCES, attach, backbone_tensor, read
+from released.cases import (
+    HANDLES,
+    HEADS,
+    HERE,
+    METHODS,
+    TOOL_SOURCES,
+    attach,
+    backbone_tensor,
+    read,
+)
 
 import gmm_nig
 from gmm_nig.lidar.segmenter import Segmenter
 
+FIRST = [name for name in [*HEADS, *HANDLES] if (HERE / f"format1/{name}.pt.xz").exists()]
+
 
 def load(name):
-    saved = read(name)
+    saved = read(1, name)
     if name in HEADS:
         head = HEADS[name]()
         head.load_state_dict(saved["state"])
@@ -34,18 +45,18 @@ def assert_as_released(out, expected, every=1):
         torch.testing.assert_close(got, expected[field], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*HEADS, *HANDLES])
+@pytest.mark.parametrize("name", FIRST)
 def test_familiar_input(name):
-    expected = read(name)["familiar"]
+    expected = read(1, name)["familiar"]
     out = load(name).predict(expected["inputs"])
     assert len(expected["labels"].unique()) >= 3
     assert_as_released(out, expected)
     torch.testing.assert_close(out.novelty, expected["novelty"], atol=0.02, rtol=0.01)
 
 
-@pytest.mark.parametrize("name", [name for name in [*HEADS, *HANDLES] if "published" not in name])
+@pytest.mark.parametrize("name", [name for name in FIRST if "published" not in name])
 def test_far_input_is_doubted(name):
-    saved, source = read(name), load(name)
+    saved, source = read(1, name), load(name)
     near, far = (source.predict(saved[part]["inputs"]) for part in ("familiar", "far"))
     assert far.confidence.median() < 0.5 < near.confidence.median()
     assert far.confidence.mean() < saved["far"]["confidence"].mean() + 0.05
@@ -54,7 +65,7 @@ def test_far_input_is_doubted(name):
 
 @pytest.mark.parametrize("name", ["wrap-images", "replace-images"])
 def test_a_shifted_scan_is_doubted_about_as_much(name):
-    expected = read(name)["shifted"]
+    expected = read(1, name)["shifted"]
     uq = load(name)
     out = uq.predict(expected["inputs"])
     assert agreement(out.labels, expected["labels"]) >= 0.98
@@ -66,7 +77,7 @@ def test_a_shifted_scan_is_doubted_about_as_much(name):
 
 
 def load_tool(kind, key, name):
-    saved, source = read(f"tools-{name}")[key], load(name)
+    saved, source = read(1, f"tools-{name}")[key], load(name)
     tool = kind(source)
     tool.load_state_dict(saved["state"])
     return tool, source, saved
@@ -97,7 +108,7 @@ def test_novelty_meter(name):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_finished_run(method, tmp_path):
-    stored = read(f"model-{method}")
+    stored = read(1, f"model-{method}")
     for key, shape in stored["backbone"].items():
         stored["saved"]["state"][key] = backbone_tensor(key, shape)
     torch.save(stored["saved"], tmp_path / "model.pt")
