@@ -9,13 +9,14 @@ class Frame(NamedTuple):
     """One labelled input.
 
     Attributes:
-        input: A normalised range image (5, H, W), or RGB from 0 to 255 (3, H, W).
-        labels: Classes, (H, W).
+        input: A normalised range image (5, H, W), RGB from 0 to 255 (3, H, W), or points as a
+            dict of `coord` (N, 3) and `feat` (N, F).
+        labels: Classes, (H, W); for points (N,), with −1 for ignored.
         place: Frames of one place are near copies: never split a place.
-        raw: The data set's own ids, (H, W), where it has them.
+        raw: The data set's own ids, shaped as the labels, where it has them.
     """
 
-    input: Tensor
+    input: Tensor | dict[str, Tensor]
     labels: Tensor
     place: str
     raw: Tensor | None = None
