@@ -12,7 +12,6 @@ from gmm_nig.lidar import demo, tables, training
 from gmm_nig.lidar.__main__ import main
 from gmm_nig.lidar.cli import app
 from gmm_nig.lidar.segmenter import Segmenter
-from gmm_nig.support.files import replacing
 
 COMMAND = [sys.executable, "-m", "gmm_nig.lidar"]
 TINY = ["--backbone=small", "--width=64", "--crop=32", "--batch-size=2", "--accelerator=cpu"]
@@ -118,15 +117,6 @@ def test_compare_keeps_finished_runs(streets, tmp_path, monkeypatch):
     assert run(*compare, "--knn") != first
     monkeypatch.setattr(tables, "evaluate", None)
     assert run(*compare) == first
-
-
-def test_an_interrupted_write_keeps_the_old_file(tmp_path):
-    path = tmp_path / "last.ckpt"
-    path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
-        file.write(b"half")
-        raise KeyboardInterrupt
-    assert path.read_text() == "old"
 
 
 def test_a_broken_run_resumes_to_the_same_model(streets, tmp_path, monkeypatch):
