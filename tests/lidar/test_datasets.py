@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from gmm_nig.lidar import read_points
 from gmm_nig.lidar.datasets import (
     BENCHMARKS,
     FALLING_SNOW,
     NUSCENES,
     SEMANTICKITTI,
     find_scans,
-    read_points,
 )
-from gmm_nig.lidar.datasets.formats import MAX_POINTS
 from gmm_nig.lidar.datasets.nuscenes import VAL_SCENES
+from gmm_nig.lidar.io.sweeps import MAX_POINTS
 from gmm_nig.lidar.runs import hold_out
 
 
@@ -177,4 +177,4 @@ def test_real_files(real_data):
     with pytest.raises(ValueError, match="0 to 255, expected 0 to 1"):
         find_scans(real_data / "wads")[0].points()
     with pytest.raises(ValueError, match="5 floats a point"):
-        read_points(sweeps[0].path)
+        read_points(sweeps[0].path, 4)

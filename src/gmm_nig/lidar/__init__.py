@@ -1,6 +1,5 @@
-"""LiDAR segmentation from files to a report. Projection and .bin files need no extra."""
+"""Point cloud files, and LiDAR segmentation from files to a report."""
 
-from gmm_nig.lidar.clouds import write_prediction
-from gmm_nig.lidar.datasets import read_points
+from gmm_nig.lidar.io import Cloud, read_cloud, read_points, write_prediction
 
-__all__ = ["read_points", "write_prediction"]
+__all__ = ["Cloud", "read_cloud", "read_points", "write_prediction"]

@@ -5,7 +5,17 @@ from importlib.util import find_spec
 
 __all__ = ["main"]
 
-_EXTRA = "jinja2", "laspy", "lightning", "matplotlib", "pypcd4", "trimesh", "typer", "yaml"
+_EXTRA = (
+    "jinja2",
+    "laspy",
+    "laszip",
+    "lightning",
+    "matplotlib",
+    "pypcd4",
+    "trimesh",
+    "typer",
+    "yaml",
+)
 
 
 def main() -> None:

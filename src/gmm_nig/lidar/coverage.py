@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gmm_nig.lidar.datasets import Scan
-from gmm_nig.lidar.datasets.points import DIM
+from gmm_nig.lidar.io.sweeps import LOW_INTENSITY
 from gmm_nig.lidar.projection import FARTHEST, Sensor, valid_range
 
 __all__ = ["MAX_LOST", "Coverage", "check_coverage"]
@@ -38,7 +38,7 @@ class Coverage(NamedTuple):
     def __str__(self) -> str:
         dim = (
             f" Intensity reaches only {self.brightest:.1%} of its scale; see --intensity-scale."
-            if self.brightest < DIM
+            if self.brightest < LOW_INTENSITY
             else ""
         )
         return (

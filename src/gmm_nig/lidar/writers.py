@@ -8,10 +8,10 @@ from zipfile import ZIP_DEFLATED, ZipFile
 from torch import Tensor
 from tqdm import tqdm
 
-from gmm_nig.lidar.clouds import CLOUD_FORMATS, write_prediction
 from gmm_nig.lidar.config import check_choice
 from gmm_nig.lidar.datasets import NUSCENES, Benchmark, Scan
 from gmm_nig.lidar.files import refuse_existing
+from gmm_nig.lidar.io.writing import CLOUD_FORMATS, write_prediction
 from gmm_nig.lidar.segmenter import Segmenter
 from gmm_nig.support.files import replacing
 

@@ -22,7 +22,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # every rank may write
     try:
-        with partial.open("wb") as file:
+        with partial.open("w+b") as file:  # some writers read their header back
             if path.exists():
                 shutil.copymode(path, partial)  # first, so that private content stays private
             yield file

@@ -3,7 +3,6 @@
 from gmm_nig.lidar.datasets.classes import read_classes
 from gmm_nig.lidar.datasets.discovery import find_scans
 from gmm_nig.lidar.datasets.nuscenes import NUSCENES
-from gmm_nig.lidar.datasets.points import read_points
 from gmm_nig.lidar.datasets.scans import Benchmark, Scan
 from gmm_nig.lidar.datasets.semantickitti import COMMON_CLASSES, FALLING_SNOW, SEMANTICKITTI
 
@@ -17,7 +16,6 @@ __all__ = [
     "Scan",
     "find_scans",
     "read_classes",
-    "read_points",
 ]
 
 BENCHMARKS = {benchmark.name: benchmark for benchmark in (SEMANTICKITTI, NUSCENES)}

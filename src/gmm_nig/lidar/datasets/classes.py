@@ -1,12 +1,12 @@
 """A user's own classes, from a file in the style of semantic-kitti.yaml."""
 
-import colorsys
 from pathlib import Path
 from typing import Any
 
-__all__ = ["GREY", "colour_of", "read_classes"]
+from gmm_nig.lidar.colours import GREY, colour_of
 
-GREY = "#bbbbbb"
+__all__ = ["read_classes"]
+
 _UNLABELLED = {"unlabeled", "unlabelled", "void", "ignore", "ignored"}
 _SPLITS = {"train": "train", "valid": "val", "val": "val", "test": "test"}
 _SECTIONS = ("labels", "color_map", "learning_map", "learning_map_inv", "learning_ignore", "split")
@@ -28,12 +28,6 @@ def read_classes(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"{path} is not in the style of semantic-kitti.yaml: {cause}") from None
-
-
-def colour_of(label: int) -> str:
-    """A colour for a class that was given none. Steps of the golden ratio keep hues apart."""
-    rgb = colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.75, 0.95 - 0.2 * (label % 3))
-    return "#" + bytes(round(255 * part) for part in rgb).hex()
 
 
 def _sections(document: Any) -> dict[str, dict]:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gmm_nig.lidar.datasets.formats import SUFFIXES, TEXT_SUFFIXES
 from gmm_nig.lidar.datasets.nuscenes import NUSCENES, scans_from_tables
 from gmm_nig.lidar.datasets.scans import Benchmark, Scan
 from gmm_nig.lidar.datasets.semantickitti import SEMANTICKITTI
-from gmm_nig.lidar.datasets.text import begins_as_scan
+from gmm_nig.lidar.io.reading import SUFFIXES, TEXT_SUFFIXES
+from gmm_nig.lidar.io.text import begins_as_cloud
 
 __all__ = ["find_scans"]
 
@@ -113,7 +113,7 @@ def _scan_files(root: Path, layout: str) -> list[Path]:
     wanted = set(SUFFIXES)
     for path in files:
         suffix = path.suffix.lower()
-        if suffix in TEXT_SUFFIXES and suffix not in wanted and begins_as_scan(path):
+        if suffix in TEXT_SUFFIXES and suffix not in wanted and begins_as_cloud(path):
             wanted.add(suffix)
     return [path for path in files if path.suffix.lower() in wanted]
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gmm_nig.lidar.datasets.points import count_points, read_points
+from gmm_nig.lidar.io import read_points
+from gmm_nig.lidar.io.reading import count_points
 from gmm_nig.lidar.projection import Sensor
 
 __all__ = ["Benchmark", "Category", "Scan"]
