@@ -29,11 +29,9 @@ Result = dict[str, Any]
 _RANGES = (0, 10, 20, 30, 50, math.inf)
 
 
-def evaluate(
-    segmenter: Segmenter, scans: Sequence[Scan], *, refine: bool = False, by_range: bool = True
-) -> Result:
+def evaluate(segmenter: Segmenter, scans: Sequence[Scan], **options: Any) -> Result:
     """The result of `assess`, with no baselines, for scans that must have labels."""
-    result = assess(segmenter, scans, refine=refine, by_range=by_range, compare=False)[1]
+    result = assess(segmenter, scans, compare=False, **options)[1]
     if "count" not in result:
         raise ValueError(f"none of the {len(scans)} scans has a labelled point to score")
     return result
@@ -47,8 +45,12 @@ def assess(
     refine: bool = False,
     by_range: bool = True,
     compare: bool = True,
+    metric: Any = None,
 ) -> tuple[Report, Result]:
     """Score all labelled points together; if no scan has labels, estimate the accuracy.
+
+    Arguments:
+        metric: A further `Reliability` to update with the model's points.
 
     Returns:
         The report, and its figures as plain JSON: those of `results`, the `seconds` a scan from
@@ -76,6 +78,8 @@ def assess(
 
         # As in a submission, where every point needs a real class.
         own = Answer(out.probs, out.labels.clamp_min(1), out.confidence)
+        if metric is not None:
+            metric.update(own.probs, truth, predicted=own.labels)
         answers = [(title, own), *(_baselines(method, view, refine) if others else ())]
         drift = math.nan if out.drift is None else float(out.drift[0])
         place = {"grid": view.winner, "coords": points[:, :3]}
