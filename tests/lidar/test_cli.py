@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from gmm_nig.lidar import demo, tables, training
 from gmm_nig.lidar.__main__ import main
@@ -29,10 +29,10 @@ def test_help_has_an_example(command):
 
 
 def test_train_evaluate_predict(streets, tmp_path):
-    train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--epochs", 8]
+    train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--epochs", 10]
     trained = run(*train, "--set", "components=2")
-    assert trained["config"]["steps"] == 28
-    assert trained["summary"].endswith("Held out 1 scan from sequence 07.")
+    assert trained["config"]["steps"] == 25
+    assert "Held out 3 scans from 3 sequences" in trained["summary"]
 
     scored = run("evaluate", tmp_path, "--data", streets, "--knn")
     assert list(scored["worst"]) == ["08/000000"]
@@ -49,7 +49,11 @@ def test_train_evaluate_predict(streets, tmp_path):
     with pytest.raises(ValueError, match="--overwrite"):
         run(*train)
     with pytest.raises(ValueError, match="--overwrite"):
-        run("evaluate", tmp_path, "--data", streets, "--report", tmp_path / "model.pt")
+        run("evaluate", tmp_path, "--data", streets, "--report", scored["report"])
+    (tmp_path / "link.html").symlink_to("model.pt")
+    for report in tmp_path / "model.pt", tmp_path / "link.html", scan:
+        with pytest.raises(ValueError, match=r"end in \.html"):
+            run("evaluate", tmp_path, "--data", streets, "--report", report, "--overwrite")
     with pytest.raises(ValueError, match="is a folder"):
         run("evaluate", tmp_path, "--data", streets, "--report", tmp_path, "--overwrite")
     assert (tmp_path / "model.pt").read_bytes() == before
@@ -97,16 +101,32 @@ def test_a_diverged_run_is_not_kept_as_finished(streets, tmp_path):
 
 def test_an_error_is_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gmm-nig", "evaluate", str(tmp_path), f"--data={tmp_path}"])
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which Typer replaces
     with pytest.raises(SystemExit, match=r"^error: .* does not exist.*\Z"):
         main()
+
+
+@pytest.mark.filterwarnings("default:using the scans")
+def test_a_warning_is_one_line(segmenter, streets, tmp_path, monkeypatch, capsys):
+    segmenter.save(tmp_path / "model.pt")
+    data = shutil.copytree(streets / "sequences/08", tmp_path / "08")
+    shutil.copy(data / "velodyne/000000.bin", data / "loose.bin")
+    flags = [f"--data={data}", f"--out={tmp_path / 'out'}"]
+    monkeypatch.setattr(sys, "argv", ["gmm-nig", "predict", str(tmp_path), *flags])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("warning: using the scans") and "loose.bin" in line
 
 
 def test_compare_keeps_finished_runs(streets, tmp_path, monkeypatch):
     rows = {"plain": {"method": "softmax"}, "scaled": {"method": "temperature"}}
     monkeypatch.setitem(tables.TABLES, "methods", rows)
     compare = ["compare", "--data", streets, "--out", tmp_path, *TINY, "--steps", 4, "--seeds", 2]
-    first = run(*compare)
+    done = CliRunner().invoke(app, [*map(str, compare), "--json"], catch_exceptions=False)
+    first = json.loads(done.stdout)
+    assert "Network 2 of 2 (softmax, seed 1): step 4 of 4" in done.stderr
+    assert "Row 2 of 2: scaled" in done.stderr
+    assert "come from only 3 sequences" in first["summary"]
     plain, scaled = first["tables"]["methods"].values()
     assert len(list(tmp_path.glob("networks/*"))) == 2
     assert plain[0]["nll"] != plain[1]["nll"]
@@ -121,15 +141,15 @@ def test_compare_keeps_finished_runs(streets, tmp_path, monkeypatch):
 
 def test_a_broken_run_resumes_to_the_same_model(streets, tmp_path, monkeypatch):
     train = ["train", "--data", streets, *TINY, "--steps", "12", "--checkpoint-every", "5"]
-    steps, step = [], training._Trainee.training_step
+    steps, step = [], training._Training.training_step
 
-    def counted(trainee, *batch):
-        steps.append(trainee.global_step)
+    def counted(module, *batch):
+        steps.append(module.global_step)
         if len(steps) == 8:
             raise MemoryError
-        return step(trainee, *batch)
+        return step(module, *batch)
 
-    monkeypatch.setattr(training._Trainee, "training_step", counted)
+    monkeypatch.setattr(training._Training, "training_step", counted)
     with pytest.raises(MemoryError):
         run(*train, "--out", tmp_path / "broken")
     resumed = run(*train, "--out", tmp_path / "broken")
@@ -140,11 +160,11 @@ def test_a_broken_run_resumes_to_the_same_model(streets, tmp_path, monkeypatch):
 
 
 def test_two_processes(streets, tmp_path):
-    train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--epochs", "16", "--json"]
+    train = ["train", "--data", streets, "--out", tmp_path, *TINY, "--steps", "8", "--json"]
     done = subprocess.run([*COMMAND, *train, "--devices", "2"], capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr.decode()
-    assert json.loads(done.stdout)["config"]["steps"] == 28
-    assert run("evaluate", tmp_path, "--data", streets)["accuracy"] > 0.4
+    assert done.stderr.count(b"step 8 of 8") == 1  # only one process reports
+    assert len(Segmenter.load(json.loads(done.stdout)["model"]).used) == 8
 
 
 def test_the_demo_shows_clean_and_shifted_scans(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -53,7 +54,8 @@ def sequence(streets, tmp_path):
 
 def test_readers_need_no_extra():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['lightning', 'typer', 'matplotlib']));"
+        "import sys;"
+        "sys.modules.update(dict.fromkeys('lightning click matplotlib laspy'.split()));"
         "import gmm_nig.lidar.datasets, gmm_nig.lidar.segmenter, gmm_nig.lidar.evaluation;"
         "assert 'torchmetrics' not in sys.modules;"
         "from gmm_nig.lidar.__main__ import main; main()"
@@ -86,13 +88,42 @@ def test_splits(streets):
     assert [scan.group for scan in find_scans(streets, "01, val,03/000000")] == ["01", "03", "08"]
     assert len(find_scans(streets, usual="train")) == 8
     assert len(find_scans(streets / "sequences/03", usual="val")) == 1
-    assert [scan.group for scan in hold_out(find_scans(streets, "train"))] == ["07"]
     with pytest.raises(ValueError, match="no scans for '42'"):
         find_scans(streets, "00,42")
 
 
+@pytest.mark.parametrize(
+    ("sizes", "held"),
+    [
+        ([45, 11, 46, 8, 3, 27, 11, 11, 16, 12], [3, 4, 6, 7]),  # as SemanticKITTI's, in hundreds
+        ([1] * 40, [9, 19, 29, 39]),
+        ([1] * 5, [3, 4]),
+        ([1, 2], [0]),
+        ([20], [0]),
+    ],
+)
+def test_several_small_sequences_are_held_out(streets, sizes, held):
+    scan = find_scans(streets)[0]
+    scans = [replace(scan, group=f"{g:02}") for g, size in enumerate(sizes) for _ in range(size)]
+    chosen = hold_out(scans)
+    assert sorted({int(scan.group) for scan in chosen}) == held
+    assert len(chosen) == (sum(sizes[group] for group in held) if len(sizes) > 1 else 2)
+
+
+@pytest.mark.parametrize(
+    ("used", "other"),
+    [("velodyne/a.bin", "b.bin"), ("a.bin", "more/b.bin"), ("0/velodyne/a.bin", "b.bin")],
+)
+def test_scans_that_are_passed_over_are_named(tmp_path, used, other):
+    for path in tmp_path / used, tmp_path / other:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sweep()[:, :4].tofile(path)
+    with pytest.warns(UserWarning, match=rf"passing over 1 .*{other}"):
+        assert [scan.key for scan in find_scans(tmp_path)] == ["a"]
+
+
 def test_stray_files_are_passed_over(sequence):
-    for name in "velodyne/._000000.bin", "velodyne/notes.txt", "calib.txt", "poses.bin":
+    for name in "velodyne/._000000.bin", "velodyne/notes.txt", "calib.txt", "poses.txt":
         (sequence / name).write_text("stray")
     (sequence / "velodyne/folder.bin").mkdir()
     assert [scan.key for scan in find_scans(sequence)] == ["000000"]

@@ -5,11 +5,13 @@ import shutil
 from dataclasses import replace
 from zipfile import ZipFile
 
+import laspy
 import numpy as np
 import pytest
 import torch
 from sklearn import metrics
 
+from gmm_nig.lidar import tables
 from gmm_nig.lidar.datasets import SEMANTICKITTI, find_scans
 from gmm_nig.lidar.evaluation import assess, evaluate
 from gmm_nig.lidar.segmenter import Segmenter
@@ -49,12 +51,25 @@ def test_scores_against_scikit_learn(segmenter, streets):
     iou = metrics.jaccard_score(truth, labels, labels=range(1, 20), average=None, zero_division=0)
     assert result["miou"] == pytest.approx(iou.mean())
     assert result["miou_present"] == pytest.approx(iou[truth.unique() - 1].mean())
-    assert result["auroc"] == pytest.approx(metrics.roc_auc_score(labels != truth, -confidence))
+    exact = metrics.roc_auc_score(labels != truth, -confidence)
+    assert result["auroc"] == pytest.approx(exact, abs=1e-3)  # ours comes from a histogram
     own = probs[range(len(truth)), truth].numpy()
     assert result["nll"] == pytest.approx(-np.log(own).mean(), rel=1e-5)
     assert sum(band["count"] for band in result["ranges"].values()) == len(truth)
     assert list(result["worst"].values()) == sorted(result["worst"].values(), reverse=True)
     json.dumps(result, allow_nan=False)
+
+
+def test_the_papers_tables_rank_errors_by_entropy(
+    segmenter, workspace, tiny, streets, monkeypatch
+):
+    monkeypatch.setitem(tables.TABLES, "methods", {"plain": {"method": "softmax"}})
+    (scan,) = scans = find_scans(streets, "08")
+    (result,) = tables.compare(["methods"], tiny, workspace, scans, 1)["methods"]["plain"]
+    out = segmenter.predict(scan.points())
+    wrong = out.labels != scan.labels()
+    for key, score in ("auroc", metrics.roc_auc_score), ("aupr", metrics.average_precision_score):
+        assert result[key] == pytest.approx(score(wrong, out.entropy), abs=1e-5)
 
 
 def test_nuscenes_skips_absent_classes(tiny, sweeps):
@@ -106,12 +121,23 @@ def test_a_submission_does_not_call_invalid_points_cars(segmenter, tmp_path):
     assert (np.fromfile(file, "<u4") > 0).tolist() == [False, True]
 
 
-def test_a_prediction_never_replaces_its_scan(segmenter, streets, tmp_path):
+def test_a_prediction_never_replaces_or_joins_the_scans(segmenter, streets, tmp_path):
     write_predictions(segmenter, find_scans(streets, "08"), tmp_path, ["ply"])
-    with pytest.raises(ValueError, match="its own scan"):
-        write_predictions(
-            segmenter, find_scans(tmp_path / "08"), tmp_path, ["ply"], overwrite=True
-        )
+    shutil.copytree(streets / "sequences/07", tmp_path / "07")
+    before = sorted(tmp_path.rglob("*"))
+    cases = ("08", "ply", "replace the input"), ("08", "laz", "among"), ("07", "npz", "among")
+    for folder, kind, message in cases:
+        scans = find_scans(tmp_path / folder)
+        with pytest.raises(ValueError, match=message):
+            write_predictions(segmenter, scans, tmp_path, [kind], overwrite=True)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_scans_own_fields_reach_its_prediction(segmenter, sweeps, tmp_path):
+    (file,), _ = write_predictions(segmenter, sweeps, tmp_path / "out", ["laz"])
+    las = laspy.read(file)
+    assert np.array_equal(las.ring, sweeps[0].cloud().fields["ring"])
+    assert np.array_equal(las.label, segmenter.predict(sweeps[0].points()).labels)
 
 
 def test_nuscenes_submission(tiny, sweeps, tmp_path):

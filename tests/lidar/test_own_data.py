@@ -1,13 +1,12 @@
 """The commands on a user's own sensor, classes and folder, and on files that change."""
 
 import json
-import os
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from gmm_nig.lidar import fingerprints, runs, tables
 from gmm_nig.lidar.cli import app
@@ -68,12 +67,26 @@ def test_a_file_of_classes(tmp_path):
         ("labels: {1: a}\nlearning_map: {1: 1, 2: 2}", "name for id 2"),
         ("labels: {1: a, 2: b}\ncolor_map: {1: red}", "blue, green, red"),
         ("labels: {1: a, 2: b}\nlearning_ignore: {1: maybe}", "True or False"),
+        ("labels:\n  1: a\n  2: b\n  1: c", "got 1 again on line 4"),
+        ("labels: {10: a, 2: b, 010: c}", "got 010 again"),
+        ("labels: {1: a, 2: b}\nlabels: {3: c, 4: d}", "got labels again"),
+        ("labels: {1: a, 2: b}\nlearning_ingore: {1: True}", "the key learning_ignore"),
+        ("labels: {1: a, 2: b}\nColour_map: {}", "the key color_map"),
+        ("labels: {1: a, 2: b}\nlearning_ignore: {7: True}", "not raw ids"),
+        ("labels: {1: a, 2: b}\nlearning_map_inv: {1: 2}", "class 1's ids"),
+        ("", "expected `labels:`"),
         ("labels: {1: a, 2: b}\nsplit: {train: [1], valid: [1]}", "one split"),
     ],
 )
 def test_a_bad_file_of_classes(tmp_path, text, cause):
     with pytest.raises(ValueError, match=rf"classes\.yaml .*{cause}"):
         read_classes(classes(tmp_path, text))
+
+
+def test_an_unknown_key_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="'void' is not read"):
+        own = read_classes(classes(tmp_path, "name: mine\nlabels: {1: a, 2: b}\nvoid: [1]"))
+    assert len(own["categories"]) == 3
 
 
 def test_the_model_keeps_its_sensor_and_classes(streets, tmp_path):
@@ -132,23 +145,20 @@ def test_corrected_labels_train_a_new_network(flat, tmp_path):
     assert not torch.equal(before, after)
 
 
-def test_a_fingerprint_follows_contents_and_reads_each_file_once(flat, tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_CLOCK_STEP", -1)
-    scans, memo = find_scans(flat), tmp_path / "memo"
-    first = fingerprints.fingerprint(scans, memo)
+def test_a_fingerprint_follows_contents_and_not_the_folder(flat, tmp_path):
+    scans = find_scans(flat)
+    first = fingerprints.fingerprint(scans)
     copy = find_scans(shutil.copytree(flat, tmp_path / "elsewhere/flat"))
     assert fingerprints.fingerprint(copy) == first
-    with monkeypatch.context() as patch:
-        patch.setattr(type(flat), "read_bytes", None)
-        assert fingerprints.fingerprint(scans, memo) == first
-
-    path = scans[1].path
-    stat, content = path.stat(), bytearray(path.read_bytes())
+    content = bytearray(scans[1].path.read_bytes())
     content[len(content) // 2] ^= 1
-    while path.stat().st_ctime_ns == stat.st_ctime_ns:  # until the file system's clock has moved
-        path.write_bytes(content)
-        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert fingerprints.fingerprint(scans, memo) != first
+    scans[1].path.write_bytes(content)
+    assert fingerprints.fingerprint(scans) != first
+
+
+def test_a_files_hash_is_the_one_that_saved_models_hold(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"abc")
+    assert fingerprints.hash_files([tmp_path / "a.bin"]) == ["ba7816bf8f01cfea"]  # SHA-256
 
 
 def test_compare_follows_the_source(streets, tmp_path, monkeypatch):
@@ -163,5 +173,5 @@ def test_compare_follows_the_source(streets, tmp_path, monkeypatch):
         return [len(list(tmp_path.glob(f"{part}/*"))) for part in ("networks", "results")]
 
     assert kept_after_editing("cli.py") == [1, 1]
-    assert kept_after_editing("evaluation.py") == [1, 2]
-    assert kept_after_editing("../losses.py") == [2, 3]
+    assert kept_after_editing("notes.md") == [1, 1]
+    assert kept_after_editing("../losses.py") == [2, 2]

@@ -1,7 +1,5 @@
 """Everything that decides what a run learns, and where it runs."""
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -9,9 +7,10 @@ import torch
 
 from gmm_nig.lidar.backbones import BACKBONES
 from gmm_nig.lidar.datasets import BENCHMARKS, Benchmark
+from gmm_nig.lidar.fingerprints import digest
 from gmm_nig.lidar.projection import Sensor
 
-__all__ = ["SCALINGS", "Config", "Hardware", "check_choice", "digest"]
+__all__ = ["SCALINGS", "Config", "Hardware", "check_choice"]
 
 SCALINGS = ("none", "temperature", "bias")
 
@@ -113,7 +112,3 @@ class Hardware:
 def check_choice(what: str, value: str, choices: Any) -> None:
     if value not in choices:
         raise ValueError(f"expected the {what} to be one of {', '.join(choices)}, got {value!r}")
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]

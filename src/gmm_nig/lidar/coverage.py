@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.io.sweeps import LOW_INTENSITY
-from gmm_nig.lidar.projection import FARTHEST, Sensor, valid_range
+from gmm_nig.lidar.projection import MAX_RANGE, Sensor, valid_range
 
 __all__ = ["MAX_LOST", "Coverage", "check_coverage"]
 
 MAX_LOST = 0.1  # of a scan's returns; SemanticKITTI, nuScenes and WADS lose under 0.06
-_VEHICLE = 1.0  # metres; nearer returns are from the sensor's mount, in any direction
+_MOUNT_RANGE = 1.0  # metres; nearer returns are from the sensor's mount, in any direction
 
 
 class Coverage(NamedTuple):
@@ -59,7 +59,7 @@ def check_coverage(scans: Sequence[Scan], sensor: Sensor, max_lost: float = MAX_
         returns = x.isfinite() & y.isfinite() & z.isfinite() & ((x != 0) | (y != 0) | (z != 0))
         elevation = (z / distance).clamp(-1, 1).asin().rad2deg()
         clamped = valid & ((elevation > sensor.fov_up) | (elevation < sensor.fov_down))
-        dropped, beyond = returns & ~valid, distance > _VEHICLE
+        dropped, beyond = returns & ~valid, distance > _MOUNT_RANGE
         total, outside = int(returns.sum()), int((clamped & beyond).sum())
         if (lost := (outside + int(dropped.sum())) / total if total else 1) > max_lost:
             cause = _cause(sensor, elevation[beyond], outside, int(dropped.sum()), total)
@@ -79,7 +79,7 @@ def _cause(sensor: Sensor, elevation: Tensor, outside: int, dropped: int, total:
     if dropped >= outside:
         return (
             f"has {dropped:,} of its {total:,} returns ({dropped / total:.0%}) beyond "
-            f"{FARTHEST / 1000:g} km or without a finite intensity, and they would get no label; "
+            f"{MAX_RANGE / 1000:g} km or without a finite intensity, and they would get no label; "
             "export it in metres around its sensor, with intensity"
         )
     spare = len(elevation) // 1000  # stray points need not stretch the image

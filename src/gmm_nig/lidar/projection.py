@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-__all__ = ["FARTHEST", "RangeImage", "Sensor", "project", "valid_range"]
+__all__ = ["MAX_RANGE", "RangeImage", "Sensor", "project", "valid_range"]
 
-FARTHEST = 1e4  # metres; beyond any LiDAR's reach, so such a row is a corrupt one
-_MOST_PIXELS = 1 << 22
+MAX_RANGE = 1e4  # metres; beyond any LiDAR's reach, so such a row is a corrupt one
+_MAX_PIXELS = 1 << 22
 _NO_POINT = torch.iinfo(torch.int64).max
 
 
@@ -33,9 +33,9 @@ class Sensor:
                 f"expected −90 ≤ fov_down < fov_up ≤ 90, got {self.fov_down:g} and "
                 f"{self.fov_up:g}; both are degrees above the horizon, such as -25 and 3"
             )
-        if min(self.height, self.width) < 1 or self.height * self.width > _MOST_PIXELS:
+        if min(self.height, self.width) < 1 or self.height * self.width > _MAX_PIXELS:
             raise ValueError(
-                f"expected an image of 1 to {_MOST_PIXELS:,} pixels, got {self.height} × "
+                f"expected an image of 1 to {_MAX_PIXELS:,} pixels, got {self.height} × "
                 f"{self.width}; give the beams as its height and the firings a turn as its width"
             )
 
@@ -93,7 +93,7 @@ class RangeImage:
 def valid_range(x: Tensor, y: Tensor, z: Tensor, intensity: Tensor) -> Tensor:
     """Each point's distance in metres, and 0 for an invalid point, (N,)."""
     distance = (x * x + y * y + z * z).sqrt()
-    return distance.where((distance < FARTHEST) & intensity.isfinite(), 0)
+    return distance.where((distance < MAX_RANGE) & intensity.isfinite(), 0)
 
 
 def project(points: Tensor, sensor: Sensor) -> RangeImage:

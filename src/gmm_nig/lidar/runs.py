@@ -1,5 +1,6 @@
 """From recipes to finished models, training each distinct network once."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,8 @@ from gmm_nig.lidar.segmenter import Segmenter
 
 __all__ = ["Workspace", "describe", "hold_out", "leave_out_used", "thin"]
 
-_MOST_FITTED = 500  # scans; more add nothing to a fit after training
+_MAX_FITTED = 500  # scans; more add nothing to a fit after training
+_MIN_HELD_OUT = 4  # groups; fewer say too little about how places differ
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ class Workspace:
                     "with --calibration, or do without by --scaling none"
                 )
             needed.update({self._weights(network): network for network in networks(config)})
-        for path in _progress([path for path in needed if not path.exists()], "networks"):
+        missing = [path for path in needed if not path.exists()]
+        for number, path in enumerate(missing, 1):
             from gmm_nig.lidar.training import train_network  # Lightning takes seconds to load
 
-            train_network(needed[path], self.training, path, self.hardware)
+            title = f"Network {number} of {len(missing)}"
+            train_network(needed[path], self.training, path, self.hardware, title)
         if not distributed.is_initialized():
             return True
         leads = distributed.get_rank() == 0
@@ -73,27 +77,26 @@ class Workspace:
         method = segmenter.to(self.hardware.device).method
         parts = self.training, self.calibration
         method.fit(*(_Batches(scans, config, self.hardware) for scans in parts))
-        used = [*self.training, *(self.calibration if method.config.scaling != "none" else ())]
-        segmenter.used = hash_files([scan.path for scan in used], self.memo)
+        calibrated = method.config.scaling != "none"
+        segmenter.used = self._hashes[: None if calibrated else len(self.training)]
         return segmenter
 
     def key(self, config: Config, *context: object) -> str:
         """A name for a finished model, or for something computed from it and the context."""
-        return config.name(*self._context, self._held_out, source_fingerprint(), *context)
-
-    @property
-    def memo(self) -> Path:
-        """Where the hashes of files are kept, so that a dataset is read for them once."""
-        return self.folder / "hashes.txt"
+        return config.name(*self._context, self._held_out, *context)
 
     @cached_property
     def _context(self) -> tuple[str, int, str]:
-        data = fingerprint(self.training, self.memo)
-        return data, self.hardware.processes, source_fingerprint(training_only=True)
+        data = fingerprint(self.training, self._hashes[: len(self.training)])
+        return data, self.hardware.processes, source_fingerprint()
 
     @cached_property
     def _held_out(self) -> str:
-        return fingerprint(self.calibration, self.memo)
+        return fingerprint(self.calibration, self._hashes[len(self.training) :])
+
+    @cached_property
+    def _hashes(self) -> list[str]:
+        return hash_files(scan.path for scan in (*self.training, *self.calibration))
 
     def _weights(self, network: Config) -> Path:
         return self.folder / "networks" / network.name(*self._context) / "weights.pt"
@@ -108,18 +111,25 @@ class _Batches:
     hardware: Hardware
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        images = Images(thin(self.scans, _MOST_FITTED), self.config.sensor)
+        images = Images(thin(self.scans, _MAX_FITTED), self.config.sensor)
         loader = DataLoader(images, num_workers=self.hardware.workers)
-        for image, labels in _progress(loader, f"fit {self.config.method}"):
+        for image, labels in tqdm(loader, f"fit {self.config.method}", disable=None, leave=False):
             yield image.to(self.hardware.device), labels.to(self.hardware.device)
 
 
 def hold_out(scans: Sequence[Scan]) -> list[Scan]:
-    """Every tenth group from the last; of a single group, the last tenth of its scans."""
-    groups = sorted({scan.group for scan in scans})
-    if len(groups) == 1:
+    """Every tenth group, or if those are under four, the four smallest, but fewer than half.
+
+    Of a single group, it is the last tenth of its scans.
+    """
+    sizes = Counter(scan.group for scan in scans)
+    if len(sizes) == 1:
         return list(scans[max(1, len(scans) * 9 // 10) :])
-    held = set(groups[::-10])
+    groups = sorted(sizes, reverse=True)
+    held = set(groups[::10])
+    if len(held) < _MIN_HELD_OUT:
+        count = min(_MIN_HELD_OUT, max(1, (len(groups) - 1) // 2))
+        held = set(sorted(groups, key=sizes.__getitem__)[:count])
     return [scan for scan in scans if scan.group in held]
 
 
@@ -158,7 +168,3 @@ def leave_out_used(
             "--data, or score these anyway with --split all"
         )
     return new, f" Left out {count:,} that the model was trained or calibrated on."
-
-
-def _progress(items: Iterable, title: str) -> Iterable:
-    return tqdm(items, title, disable=None, leave=False)

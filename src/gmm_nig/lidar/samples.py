@@ -14,7 +14,7 @@ from gmm_nig.lidar.projection import Sensor, project
 __all__ = ["IGNORE", "AugmentedImages", "Images"]
 
 IGNORE = -1
-_FEW = 40  # scans; a dataset this small is read once
+_MAX_CACHED = 40  # scans; a dataset this small is read once
 
 
 class Images(Dataset):
@@ -43,14 +43,14 @@ class AugmentedImages(Dataset):
     ) -> None:
         self.scans, self.sensor, self.crop, self.seed = scans, sensor, crop, seed
         self.augment = augment
-        self._kept = [_load(scan) for scan in scans] if len(scans) <= _FEW else []
+        self._cached = [_load(scan) for scan in scans] if len(scans) <= _MAX_CACHED else []
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         epoch, position = divmod(index, len(self.scans))
         order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.scans))
         rng = np.random.default_rng([self.seed, 1, index])
         chosen = order[position]
-        points, labels = self._kept[chosen] if self._kept else _load(self.scans[chosen])
+        points, labels = self._cached[chosen] if self._cached else _load(self.scans[chosen])
         dropped = 0.0
         if self.augment:
             linear, shift = _random_motion(rng)

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tqdm import tqdm
-
 from gmm_nig.lidar.config import Config, check_choice
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.evaluation import Result, evaluate
 from gmm_nig.lidar.fingerprints import fingerprint
 from gmm_nig.lidar.methods import METHODS
 from gmm_nig.lidar.methods.published import Published
+from gmm_nig.lidar.progress import announce
 from gmm_nig.lidar.runs import Workspace
+from gmm_nig.lidar.segmenter import Segmenter
 from gmm_nig.support.files import replacing
 
-__all__ = ["TABLES", "compare"]
+__all__ = ["TABLES", "compare", "notes"]
 
 Row = dict[str, Any]  # the fields of the recipe that a row changes
+_ENOUGH_GROUPS = 6  # held out; with fewer, the fit keeps only a part of its gain
 
 
 def _ours(**options: Any) -> Row:
@@ -96,20 +97,45 @@ def compare(
     if not workspace.train(config for configs in plan.values() for config in configs):
         return {}
 
-    scored = fingerprint(scans, workspace.memo)
+    scored = fingerprint(scans)
 
     def score(config: Config) -> Result:
         path = workspace.folder / "results" / f"{workspace.key(config, scored, refine)}.json"
         if not path.exists():
-            segmenter = workspace.finish(config)
-            result = evaluate(segmenter, scans, refine=refine, by_range=False)
-            if isinstance(segmenter.method, Published):
-                result["gflops"] = segmenter.method.flops() / 1e9
+            result = _score(workspace.finish(config), scans, refine)
             with replacing(path) as file:
                 file.write(json.dumps(result).encode())
         return json.loads(path.read_bytes())
 
     results: dict[str, dict[str, list[Result]]] = {name: {} for name in names}
-    for (name, title), configs in tqdm(plan.items(), "rows", disable=None, leave=False):
+    for number, ((name, title), configs) in enumerate(plan.items(), 1):
+        announce(f"Row {number} of {len(plan)}: {title}")
         results[name][title] = [score(config) for config in configs]
     return results
+
+
+def notes(workspace: Workspace) -> str:
+    """What a reader needs to know beside the tables."""
+    text = "AURC, AUROC and AUPR rank errors by entropy, as the paper does."
+    if 0 < (count := len({scan.group for scan in workspace.calibration})) < _ENOUGH_GROUPS:
+        text += (
+            f" The held-out scans come from only {count} sequence{'s' * (count > 1)}. GMM-NIG "
+            "departs from a model's softmax only as far as several places confirm a gain, so "
+            f"their rows may be alike; name {_ENOUGH_GROUPS} or more with --calibration."
+        )
+    return text
+
+
+def _score(segmenter: Segmenter, scans: Sequence[Scan], refine: bool) -> Result:
+    from gmm_nig.metrics import Reliability  # takes seconds, which other commands can spare
+
+    classes = len(segmenter.config.benchmark.categories)
+    metric = Reliability(classes, 0, rank="entropy", sync=False).to(segmenter.device)
+    result = evaluate(segmenter, scans, refine=refine, by_range=False, metric=metric)
+    scores = metric.compute()
+    for key in "aurc", "auroc", "aupr":
+        result[key] = None if scores[key].isnan() else float(scores[key])
+    result["risk"] = {key: v.tolist() for key, v in metric.risk_coverage()._asdict().items()}
+    if isinstance(segmenter.method, Published):
+        result["gflops"] = segmenter.method.flops() / 1e9
+    return result

@@ -19,6 +19,7 @@ from gmm_nig.lidar.config import Config, Hardware
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.files import save
 from gmm_nig.lidar.methods import build
+from gmm_nig.lidar.progress import announce
 from gmm_nig.lidar.samples import AugmentedImages
 
 __all__ = ["train_network"]
@@ -32,13 +33,13 @@ _LOGGERS: dict[str, Callable[[Path], Any]] = {
 
 
 def train_network(
-    config: Config, scans: Sequence[Scan], weights: Path, hardware: Hardware
+    config: Config, scans: Sequence[Scan], weights: Path, hardware: Hardware, title: str
 ) -> None:
     """Train and write the weights, going on from a checkpoint beside them if there is one."""
     folder = weights.parent
     torch.manual_seed(config.seed)
     resume = folder / "last.ckpt"
-    trainee = _Trainee(config, scans, resume, hardware)
+    module = _Training(config, scans, resume, hardware, title)
     # Every head keeps its own statistics equal across processes, so buffers need no broadcast.
     strategy: Any = DDPStrategy(broadcast_buffers=False) if hardware.processes > 1 else "auto"
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -62,24 +63,25 @@ def train_network(
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        trainer.fit(trainee, ckpt_path=resume if resume.exists() else None)
+        trainer.fit(module, ckpt_path=resume if resume.exists() else None)
     if trainer.is_global_zero:
-        save(trainee.method.net.state_dict(), weights)
+        save(module.method.net.state_dict(), weights)
         resume.unlink(missing_ok=True)
     trainer.strategy.barrier()
 
 
-class _Trainee(lightning.LightningModule):
+class _Training(lightning.LightningModule):
     def __init__(
-        self, config: Config, scans: Sequence[Scan], checkpoint: Path, hardware: Hardware
+        self,
+        config: Config,
+        scans: Sequence[Scan],
+        checkpoint: Path,
+        hardware: Hardware,
+        title: str,
     ) -> None:
         super().__init__()
-        self.config, self.scans, self.checkpoint, self.hardware = (
-            config,
-            scans,
-            checkpoint,
-            hardware,
-        )
+        self.config, self.scans, self.hardware = config, scans, hardware
+        self.checkpoint, self.title = checkpoint, f"{title} ({config.method}, seed {config.seed})"
         self.method = build(config)
 
     def train_dataloader(self) -> DataLoader:
@@ -99,7 +101,7 @@ class _Trainee(lightning.LightningModule):
 
     def on_train_start(self) -> None:
         self.bar = tqdm(
-            desc=f"train {self.config.method}, seed {self.config.seed}",
+            desc=self.title,
             initial=self.global_step,
             total=self.config.steps,
             disable=None if self.trainer.is_global_zero else True,
@@ -119,6 +121,9 @@ class _Trainee(lightning.LightningModule):
             self.bar.set_postfix(loss=float(outputs["loss"]), refresh=False)
         due = self.global_step % self.hardware.checkpoint_every == 0
         last = self.global_step == self.config.steps
+        if (due or last) and self.bar.disable and self.trainer.is_global_zero:
+            done = f"step {self.global_step:,} of {self.config.steps:,}"
+            announce(f"{self.title}: {done}, loss {float(outputs['loss']):.3f}")
         if (due or last) and not all(p.isfinite().all() for p in self.parameters()):
             raise ValueError(
                 f"training diverged by step {self.global_step}; lower --lr from {self.config.lr:g}"

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from gmm_nig.lidar.config import check_choice
 from gmm_nig.lidar.datasets import NUSCENES, Benchmark, Scan
+from gmm_nig.lidar.datasets.scans import home_of
 from gmm_nig.lidar.files import refuse_existing
 from gmm_nig.lidar.io.writing import CLOUD_FORMATS, write_prediction
 from gmm_nig.lidar.segmenter import Segmenter
@@ -50,8 +51,7 @@ def write_predictions(
     plan = [{kind: out / _relative_path(kind, scan, split) for kind in formats} for scan in scans]
     files = [path for targets in plan for path in targets.values()]
     archive = [out / "submission.zip"] if "submission" in formats else []
-    if inputs := {path.resolve() for path in files} & {scan.path.resolve() for scan in scans}:
-        raise ValueError(f"the prediction would replace its own scan, {min(inputs)}; change --out")
+    _refuse_inputs([*files, *archive], scans)
     colours = [category.colour for category in benchmark.categories]
     if not overwrite:
         refuse_existing(*files, *archive)
@@ -63,11 +63,13 @@ def write_predictions(
             drift[scan.name] = float(prediction.drift[0])
         # Each class's probability would make an archive four times as large.
         prediction = prediction._replace(probs=prediction.probs.new_empty(0))
+        cloud = scan.cloud() if set(targets) - {"npz", "submission"} else points
         for kind, path in targets.items():
             if kind == "submission":
                 _submit(path, benchmark, prediction.labels.cpu())
             else:
-                write_prediction(path, points, prediction, benchmark.names, colours)
+                source = points if kind == "npz" else cloud
+                write_prediction(path, source, prediction, benchmark.names, colours)
     for path in archive:
         members = [targets["submission"] for targets in plan]
         if benchmark.name == NUSCENES.name:
@@ -77,6 +79,21 @@ def write_predictions(
                 file.write(json.dumps({"meta": meta}).encode())
         _zip(path, [member.relative_to(out) for member in members])
     return files + archive, drift
+
+
+def _refuse_inputs(files: list[Path], scans: Sequence[Scan]) -> None:
+    """A prediction must not replace an input, nor lie where it would be taken for a scan."""
+    targets = {path.resolve() for path in files}
+    inputs = {path.resolve() for scan in scans for path in (scan.path, scan.label_path) if path}
+    if replaced := targets & inputs:
+        raise ValueError(f"a prediction would replace the input {min(replaced)}; change --out")
+    folders = {path.parent for path in targets if path.suffix[1:] in CLOUD_FORMATS}
+    homes = {folder for scan in scans for folder in (scan.path.parent, home_of(scan.path))}
+    if shared := folders & {folder.resolve() for folder in homes}:
+        raise ValueError(
+            f"the predictions would be written among the scans, in {min(shared)}; give --out a "
+            "folder of its own"
+        )
 
 
 def _relative_path(kind: str, scan: Scan, split: str) -> Path:

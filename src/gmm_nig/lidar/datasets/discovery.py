@@ -1,5 +1,6 @@
 """From whatever path a user gives to the scans of a split."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gmm_nig.lidar.datasets.nuscenes import NUSCENES, scans_from_tables
-from gmm_nig.lidar.datasets.scans import Benchmark, Scan
+from gmm_nig.lidar.datasets.scans import Benchmark, Scan, home_of
 from gmm_nig.lidar.datasets.semantickitti import SEMANTICKITTI
 from gmm_nig.lidar.io.reading import SUFFIXES, TEXT_SUFFIXES
 from gmm_nig.lidar.io.text import begins_as_cloud
@@ -81,13 +82,12 @@ def find_scans(
 
 
 def _from_files(path: Path, benchmark: Benchmark | None) -> Iterator[Scan]:
-    layouts = (_scan_files(path, layout) for layout in _LAYOUTS)
-    files = [path] if path.is_file() else next(filter(None, layouts), [])
+    files = [path] if path.is_file() else _first_layout(path)
     stems = Counter((file.parent, _stem(file).casefold()) for file in files)
     for file in files:
         sweep = file.name.lower().endswith(".pcd.bin")
         kind, stem = NUSCENES if sweep else benchmark or SEMANTICKITTI, _stem(file)
-        home = file.parents[1] if file.parent.name in ("velodyne", "sweeps") else file.parent
+        home = home_of(file)
         ending = "_lidarseg.bin" if kind.name == NUSCENES.name else ".label"
         places = (
             folder / (stem + spelling)
@@ -99,6 +99,21 @@ def _from_files(path: Path, benchmark: Benchmark | None) -> Iterator[Scan]:
         # a.bin and a.pcd must not be written to one prediction file.
         key = stem if stems[file.parent, stem.casefold()] == 1 else file.name
         yield Scan(kind, file, label, group, key)
+
+
+def _first_layout(root: Path) -> list[Path]:
+    """The scans of one layout. The others may be maps or copies, so they are only named."""
+    found = {layout: _scan_files(root, layout) for layout in _LAYOUTS}
+    files = next(filter(None, found.values()), [])
+    if files and files is found["*"]:
+        found["*/*"] = _scan_files(root, "*/*")
+    if others := sorted(set().union(*found.values()) - set(files)):
+        warnings.warn(
+            f"using the scans such as {files[0]}, and passing over {len(others):,} in other "
+            f"folders, such as {others[0]}; to use those, move them beside the others",
+            stacklevel=4,
+        )
+    return files
 
 
 def _scan_files(root: Path, layout: str) -> list[Path]:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gmm_nig.lidar.io import read_points
+from gmm_nig.lidar.io import Cloud, read_cloud, read_points
 from gmm_nig.lidar.io.reading import count_points
 from gmm_nig.lidar.projection import Sensor
 
-__all__ = ["Benchmark", "Category", "Scan"]
+__all__ = ["Benchmark", "Category", "Scan", "home_of"]
 
 
 class Category(NamedTuple):
@@ -100,6 +100,10 @@ class Scan:
     def name(self) -> str:
         return f"{self.group}/{self.key}"
 
+    def cloud(self) -> Cloud:
+        """The file as it is stored, with all its fields."""
+        return read_cloud(self.path, self.benchmark.columns)
+
     def points(self) -> Tensor:
         """x, y, z and intensity in 0–1, (N, 4)."""
         columns, usual = self.benchmark.columns, self.benchmark.intensity_scale
@@ -133,3 +137,8 @@ class Scan:
                 "no class has; labels must be the dataset's raw ids, or those of --classes"
             )
         return labels
+
+
+def home_of(scan: Path) -> Path:
+    """The folder of a scan's sequence, which also holds the folder of its labels."""
+    return scan.parents[1] if scan.parent.name in ("velodyne", "sweeps") else scan.parent

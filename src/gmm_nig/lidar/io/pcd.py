@@ -26,7 +26,7 @@ def read_pcd(path: Path, limit: int | None) -> Cloud:
         body = single_spaced(body.replace(b",", b" "))
     lines = "".join(f"{key} {' '.join(values)}\n" for key, values in header.items())
     with parsing("PCD"):
-        stream = io.BufferedReader(io.BytesIO(lines.encode() + body))
+        stream: io.BufferedReader = io.BufferedReader(io.BytesIO(lines.encode() + body))
         records = np.atleast_1d(PointCloud.from_fileobj(stream).pc_data)
     # pypcd4 gives padding a random name that begins with "#".
     columns = {name: records[name] for name in records.dtype.names or () if name[0] != "#"}

@@ -73,7 +73,7 @@ def _load(first: str, rows: _Rows, names: list[str], limit: int | None) -> np.nd
     """A plain array if there are no names, and otherwise records, typed as the first row is."""
     delimiter, cells = _delimiter(first), _cells(first)
     width = len(names or cells)
-    lines = islice(chain([first], rows), None if limit is None else limit + 1)
+    lines: Iterator[str] = islice(chain([first], rows), None if limit is None else limit + 1)
     lines = (line.strip() for line in lines) if delimiter is None else lines
     if delimiter != "," and any("," in cell and _NUMBER.fullmatch(cell) for cell in cells):
         lines = map(_decimal_points, lines)
