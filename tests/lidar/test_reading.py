@@ -194,6 +194,7 @@ REFUSED = {
     "miscounted.pts": (text(header="7\n"), "header says 7"),
     "whole.csv": (text(",", "0,1,2,3\n", lambda _: "4,5,6,0\n"), "or a point"),
     "thousands.csv": (text(";", "x;y;z;i\n1,5;2;3;0\n1.234,5;2;3;0\n"), "line 3.*thousands"),
+    "mixed.tsv": (text("\t", "1,234\t2.5\t3\t0\n"), "line 1.*thousands"),
     "units.csv": (text(",", "x,y,z,i\nm,m,m,-\n"), "line 2"),
     "twice.csv": (text(",", "x,y,z,X\n"), "two columns named x"),
     "double.bin": (changed(bare, lambda p: p.astype(float)), "float64"),
@@ -275,6 +276,11 @@ def test_unnamed_columns_are_named_only_where_that_is_safe(rest, names, tmp_path
     assert {name: values[0] for name, values in fields.items()} == dict(
         zip(names, rest[0], strict=True)
     )
+
+
+def test_decimal_commas_need_not_be_in_the_first_row(tmp_path):
+    (tmp_path / "a.csv").write_text("0;0;0\n1,5;2;-3,25\n")
+    assert read_cloud(tmp_path / "a.csv").coords.tolist() == [[0, 0, 0], [1.5, 2, -3.25]]
 
 
 def test_a_pcd_gives_its_packed_colour_and_no_padding(tmp_path):

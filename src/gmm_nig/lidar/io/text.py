@@ -45,7 +45,9 @@ def read_text(path: Path, limit: int | None) -> Cloud:
             first = next(iter(rows), "")
         if not first:
             raise ValueError("is text with no points; expected x, y and z on each line")
-        table = _load(first, rows, names, limit)
+        cells = (cell for row in _Rows(iter(head), start) for cell in _cells(row))
+        commas = any("," in cell and _NUMBER.fullmatch(cell) for cell in cells)
+        table = _load(first, rows, names, commas, limit)
     check_count(len(table), limit)
     if not names:
         return from_columns(name_columns(table), count)
@@ -69,13 +71,15 @@ def single_spaced(text: bytes) -> bytes:
     return b"".join(b" ".join(cells) + b"\n" for cells in lines if cells)
 
 
-def _load(first: str, rows: _Rows, names: list[str], limit: int | None) -> np.ndarray:
+def _load(
+    first: str, rows: _Rows, names: list[str], commas: bool, limit: int | None
+) -> np.ndarray:
     """A plain array if there are no names, and otherwise records, typed as the first row is."""
     delimiter, cells = _delimiter(first), _cells(first)
     width = len(names or cells)
     lines: Iterator[str] = islice(chain([first], rows), None if limit is None else limit + 1)
     lines = (line.strip() for line in lines) if delimiter is None else lines
-    if delimiter != "," and any("," in cell and _NUMBER.fullmatch(cell) for cell in cells):
+    if delimiter != "," and commas:
         lines = map(_decimal_points, lines)
     if delimiter and first.rstrip("\n ").endswith(delimiter) and len(cells) == width:
         lines = (line.rstrip("\n ").removesuffix(delimiter) for line in lines)
@@ -92,6 +96,7 @@ def _load(first: str, rows: _Rows, names: list[str], limit: int | None) -> np.nd
         return np.loadtxt(lines, delimiter=delimiter, comments=None, quotechar='"', **options)
     except ValueError as error:
         cause = re.sub(r" at row \d+|;.*|\.$| to \w+64", "", str(error))
+        cause = cause.replace("the dtype passed requires", "there should be")
         expected = f"the columns {', '.join(names)}" if names else "the same columns of numbers"
         raise ValueError(
             f"cannot be read at line {rows.number}, {rows.line.strip()[:60]!r} ({cause}); "
@@ -152,6 +157,6 @@ def _type(cell: str) -> str:
 
 
 def _decimal_points(line: str) -> str:
-    if re.search(r"\d\.\d+,\d|\d,\d+\.\d", line):
-        raise ValueError("a number has a thousands separator")
+    if re.search(r"\d\.\d", line):
+        raise ValueError("of points and commas in numbers, one may separate thousands")
     return line.replace(",", ".")
