@@ -30,7 +30,7 @@ SECTION = re.compile(
 def chapters():
     """By heading, each public object under the name that imports it."""
     top = {name: getattr(gmm_nig, name) for name in [*FIRST, *gmm_nig.__all__]}
-    del top["metrics"]
+    del top["metrics"], top["lidar"]
     model = {name: top.pop(name) for name in FIRST}
     tools = {name: top.pop(name) for name in list(top) if ".tools." in top[name].__module__}
     tools |= {kind.__name__: kind for kind in (Novelty, Decomposition, LabelIssues, Region)}

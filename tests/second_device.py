@@ -6,6 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 REMOTE = torch.device("xla", 0)  # a name that torch parses, and that no kernel of ours serves
+APPLE = torch.device("mps", 0)  # which has no float64
 READS = {"item", "tolist", "nonzero", "unique", "equal", "allclose", "masked_select", "bincount"}
 READS |= {"__bool__", "__int__", "__float__", "__index__", "__format__"}
 MAY_MIX = {"copy_", "view_as", "expand_as", "_has_compatible_shallow_copy_type", "__set__"}
@@ -20,14 +21,14 @@ def is_remote(value):
 class SecondDevice(TorchFunctionMode):
     """Mixing devices raises, and `waits` lists the calls at which a stream would be drained."""
 
-    def __init__(self):
+    def __init__(self, device=REMOTE):
         super().__init__()
-        self.waits = []
+        self.device, self.waits = device, []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
         if name == "__get__" and is_remote(args[0]):
-            answers = {"device": REMOTE, "is_cpu": False}
+            answers = {"device": self.device, "is_cpu": False, "is_mps": self.device == APPLE}
             if (attribute := function.__self__.__name__) in answers:
                 return answers[attribute]
         if name in ("to", "cpu", "type_as"):
@@ -35,6 +36,7 @@ class SecondDevice(TorchFunctionMode):
         if name == "_parse_to":
             return function(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors[:1] if name == "__deepcopy__" else tensors  # the rest is its memo
         remote = any(map(is_remote, tensors))
         local = [tensor for tensor in tensors if tensor.ndim and not is_remote(tensor)]
         if remote and name in ("numpy", "__array__") and not kwargs.get("force"):
@@ -45,17 +47,24 @@ class SecondDevice(TorchFunctionMode):
                 self.waits.append(name)
         elif remote and local and name not in MAY_MIX and "device" not in kwargs:
             raise RuntimeError(f"Expected all tensors on one device, in {name}.")
+        if name == "__setitem__" and is_remote(args[0]) and not isinstance(args[2], Tensor):
+            self.waits.append(name)  # a blocking copy of the number
         if remote and (name in READS or (name == "copy_" and local)):
             self.waits.append(name)
         if kwargs.get("device") is not None:
-            remote, kwargs["device"] = torch.device(kwargs["device"]).type == REMOTE.type, "cpu"
+            remote, kwargs["device"] = (
+                torch.device(kwargs["device"]).type == self.device.type,
+                "cpu",
+            )
             if name in ("tensor", "as_tensor") and isinstance(args[0], Tensor):
-                return self.move(args[0], REMOTE if remote else "cpu", dtype=kwargs.get("dtype"))
+                return self.move(
+                    args[0], self.device if remote else "cpu", dtype=kwargs.get("dtype")
+                )
         if remote and name in ("tensor", "as_tensor", "new_tensor") and len(tensors) < len(args):
             self.waits.append(name)
         result = function(*args, **kwargs)
         for leaf in tree_leaves(result) if remote and name != "copy_" else ():
-            mark(leaf)
+            self.mark(leaf)
         return result
 
     def move(self, tensor, *args, non_blocking=False, copy=False, **kwargs):
@@ -66,15 +75,16 @@ class SecondDevice(TorchFunctionMode):
             elif isinstance(value, torch.dtype):
                 dtype = value
             elif isinstance(value, str | torch.device):
-                remote = torch.device(value).type == REMOTE.type
+                remote = torch.device(value).type == self.device.type
         moves = remote != is_remote(tensor)
         if moves and not non_blocking:
             self.waits.append("to")
         result = tensor.to(dtype, copy=copy or moves)
-        return mark(result) if remote else result
+        return self.mark(result) if remote else result
 
-
-def mark(value):
-    if isinstance(value, Tensor):
-        value.untyped_storage().remote = True
-    return value
+    def mark(self, value):
+        if isinstance(value, Tensor):
+            if self.device == APPLE and value.dtype == torch.float64:
+                raise TypeError("This device has no float64.")
+            value.untyped_storage().remote = True
+        return value

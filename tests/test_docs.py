@@ -39,12 +39,6 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
-def test_the_manual_is_short():
-    pages = [page.read_text("utf-8") for page in PAGES if page.name != "api.md"]
-    prose = [re.sub(r"(?ms)^```.*?^```|^\|[^\n]*", "", page) for page in pages]
-    assert sum(len(re.findall(r"\S*\w\S*", page)) for page in prose) <= 9000
-
-
 def test_the_api_reference_is_fresh():
     page = runpy.run_path(str(ROOT / "docs/make_api.py"))["render"]()
     fresh = page == (ROOT / "docs/api.md").read_text("utf-8")

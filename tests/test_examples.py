@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import laspy
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
+from toys import UNTRAINED
 
 import gmm_nig
 
@@ -170,11 +172,12 @@ def test_sphereformer_contract(example, voxels):
     inputs, _, labels, inverse = voxels[7]
     with torch.no_grad():
         output = model.eval()(*inputs)[inverse, :]
-    assert_close(uq.last().take(inverse).probs, output.softmax(1))
+    assert_close(uq.last().take(inverse).logits(), output)
     with pytest.raises(ValueError, match="labels of the voxels"):
         uq.update(labels)
 
 
+@UNTRAINED
 def test_saved_features_give_the_head_of_the_live_model(example, voxels, tmp_path):
     model, folder = example("sphereformer").StandIn().eval(), tmp_path / "features"
     save = example("sphereformer_save").FeatureSaver(model.linear, folder)
@@ -222,6 +225,7 @@ class Summing:
                 total[part["index"]] += self.model(part)["seg_logits"].softmax(1)
 
 
+@UNTRAINED
 def test_pointcept_recipe(monkeypatch, tmp_path):
     registry = SimpleNamespace(register_module=lambda: lambda cls: cls)
     for name, members in {
@@ -250,7 +254,7 @@ def test_pointcept_recipe(monkeypatch, tmp_path):
     tester.model, tester.cfg, tester.totals = build(), SimpleNamespace(save_path=tmp_path), {}
     tester.model.load_state_dict(model.state_dict(), strict=True)
     uq = gmm_nig.replace_classifier(tester.model)
-    assert uq.head.status.calibrated
+    assert uq.head.status.updates < 0
 
     # Points 100 to 199 are in both fragments, and `inverse` goes on to the original points.
     inverse = np.random.default_rng(0).integers(300, size=500)
@@ -264,19 +268,37 @@ def test_pointcept_recipe(monkeypatch, tmp_path):
     (tmp_path / "result").mkdir()
     tester.test()
 
-    outs = [uq.predict(part) for part in parts]
-
-    def mean(first, second):
-        return torch.cat([first[:100], (first[100:] + second[:100]) / 2, second[100:]])
-
-    probs = mean(*(out.probs for out in outs))
-    labels = mean(*(F.one_hot(out.labels, 3) * out.confidence[:, None] for out in outs)).argmax(1)
-    assert (labels == tester.totals["b"].argmax(1)).float().mean() > 0.95
-    expected = {
-        "labels": labels,
-        "confidence": probs[torch.arange(300), labels],
-        "entropy": gmm_nig.entropy(probs),
-        "novelty": mean(*(out.novelty for out in outs)),
-    }
+    fusion = gmm_nig.Fusion()
+    for part in parts:
+        fusion.add(uq.predict(part), part["index"])
+    expected = fusion.read(torch.arange(300))
+    assert (expected.labels == tester.totals["b"].argmax(1)).float().mean() > 0.9
     with np.load(tmp_path / "result" / "b_uncertainty.npz") as saved:
-        assert_close(dict(saved), {key: value[inverse].numpy() for key, value in expected.items()})
+        assert set(saved) == set(expected._fields) - {"probs"}
+        assert_close(dict(saved), {key: getattr(expected, key)[inverse].numpy() for key in saved})
+
+
+def test_the_survey_example_labels_a_tile_and_keeps_its_fields(tmp_path):
+    def write(name):
+        las, points = laspy.create(point_format=6, file_version="1.4"), 20_000
+        las.header.offsets = origin = np.array([770_000.0, 6_270_000, 0])
+        xyz, tall = (
+            torch.rand(points, 3).numpy() * [120, 120, 0.3],
+            torch.rand(points).numpy() < 0.4,
+        )
+        xyz[tall, 2] += 8 * torch.rand(points).numpy()[tall] ** 2
+        las.xyz, las.classification = origin + xyz, np.where(tall, 5, 2)
+        las.gps_time = np.arange(points) / 7
+        las.write(tmp_path / name)
+        return tmp_path / name
+
+    paths = write("labelled.laz"), write("tile.laz"), tmp_path / "out.laz"
+    runpy.run_path(str(EXAMPLES.parent / "survey_tile.py"))["main"](*paths)
+    source, result = map(laspy.read, paths[1:])
+    for name in source.point_format.dimension_names:
+        assert np.array_equal(result[name], source[name]), name
+    right = np.array(result["label"]) == np.array(source.classification)
+    assert (
+        right.mean() > 0.8
+        and result["confidence"][right].mean() > result["confidence"][~right].mean()
+    )

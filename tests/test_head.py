@@ -5,13 +5,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 from toys import EXACT, C, D, K, assert_same_state, blobs, fitted_head, state
 
 from gmm_nig import GMMNIGHead, HeadConfig, NotFittedError
 from gmm_nig.bayes.whitening import whitening_matrix
-from gmm_nig.fitting.sample import collect
+from gmm_nig.fitting.fit import read
 from gmm_nig.metrics import Reliability
+from gmm_nig.saving.state import CALIBRATED, TRAINED
 
 
 def metrics(probs, labels):
@@ -31,6 +34,20 @@ def test_as_published_is_bayes_rule_over_student_t_mixtures():
     by_class = density.prod(2).view(50, C, K).mean(2)
     torch.testing.assert_close(head(x).softmax(1), F.normalize(by_class, 1).float())
     torch.testing.assert_close(head.predict(x).novelty, -by_class.amax(1).log().float() / D)
+
+
+@given(st.integers(0, 999), st.integers(1, 3), st.floats(0.01, 100), st.booleans())
+def test_each_classs_predictive_mixture_integrates_to_one(seed, components, scale, whiten):
+    """Over z = tan(θ), where the midpoint rule converges as n⁻² at worst, since ν > 2."""
+    x, labels = blobs(60, 2, seed=seed)
+    head, n = GMMNIGHead(2, C, components, config=HeadConfig(whiten=whiten)), 300
+    head.update(scale * x, labels)
+    angles = (torch.arange(n).double() + 0.5 - n / 2) * math.pi / n
+    z, mixture = 3 * torch.cartesian_prod(angles, angles).tan(), head.mixture
+    points = torch.linalg.solve(mixture.matrix.double(), z.T).T + mixture.center
+    areas = ((3 + z.square() / 3) * math.pi / n).prod(1)
+    mass = areas @ mixture.log_density(points).exp()
+    torch.testing.assert_close(mass, torch.ones_like(mass), rtol=0, atol=10 / n**2)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +157,7 @@ def test_a_batch_with_no_labels_gives_zero_loss_and_changes_nothing(n):
     loss.backward()
     assert loss.shape == () and loss == 0
     assert all(p.grad is not None and not p.grad.any() for p in (x, *head.parameters()))
-    assert head.status.calibrated
+    assert head.status.updates == CALIBRATED
     assert_same_state(head, before | {"status.values": head.status.values})
 
 
@@ -181,9 +198,9 @@ def test_streamed_fit_equals_one_shot_and_keeps_a_bounded_sample():
     x, labels = (torch.cat(column) for column in zip(*batches, strict=True))
     streamed = GMMNIGHead(D, C, 1).fit(iter(batches))
     one_shot = GMMNIGHead(D, C, 1).fit(x, labels, torch.arange(200).repeat_interleave(2000))
-    assert_same_state(streamed, one_shot, rtol=1e-4, atol=1e-4)
+    assert_same_state(streamed.mixture, one_shot.mixture, rtol=1e-4, atol=1e-4)
     assert streamed.mixture.points.sum().item() == pytest.approx(400_000, rel=1e-5)
-    assert len(collect(streamed.reader(batches), D, 0.02).points.labels) < 200_000
+    assert len(read(streamed._reader(batches), streamed.mixture, False).points.labels) < 200_000
 
 
 def test_fit_takes_one_class_a_batch():
@@ -219,7 +236,7 @@ def test_calibration_is_apart_from_the_parameters_and_ends_with_training():
     assert metrics(head.predict(harder).probs, truth)["ace"] < 0.04
     torch.testing.assert_close(list(head.parameters()), parameters, **EXACT)
     head.update(*blobs())
-    assert not head.status.calibrated
+    assert head.status.updates != CALIBRATED
     assert metrics(head.predict(x).probs, labels)["ace"] < 0.08
 
 
@@ -228,8 +245,10 @@ def test_a_forward_pass_with_no_backward_changes_no_prediction():
     before = state(head)
     loss = F.cross_entropy(head(x), labels)
     assert_same_state(head, before)
+    head.update(x, labels)
+    assert head.status.logits != TRAINED
     loss.backward()
-    assert head.status.trained
+    assert head.status.logits == TRAINED
 
 
 def test_loss_updates_only_in_train_mode():

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -64,6 +65,13 @@ def train(model, batches, loss=None, rate=0.02):
     return model
 
 
+def unresolved(score, positive, width):
+    """A bound on a binned AUROC's error: the share of its pairs that can lie in one bin."""
+    others = score[~positive].sort().values
+    low, high = (torch.searchsorted(others, score[positive] + w) for w in (-width, width))
+    return (high - low).sum().item() / (len(others) * len(low)) + 1e-9
+
+
 def state(module):
     return copy.deepcopy(module.state_dict())
 
@@ -74,3 +82,5 @@ def assert_same_state(module, expected, **tolerance):
 
 
 EXACT = {"rtol": 0, "atol": 0}
+# For tests of plumbing, whose models have not been trained.
+UNTRAINED = pytest.mark.filterwarnings("ignore:The model is right on")

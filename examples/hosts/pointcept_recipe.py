@@ -47,27 +47,25 @@ class GMMNIGCalibrator(HookBase):
 class GMMNIGTester(SemSegTester):
     """Writes `result/NAME_uncertainty.npz` beside each `NAME_pred.npy`, from the same passes.
 
-    Pointcept sums probabilities over fragments and augmentations, and keeps only the labels.
-    Here `labels` are a vote of the handle's labels, since the fade can erase a rare class from
-    an argmax. Confidence is that label's mean probability, entropy is that of the mean
-    probabilities, and novelty is the mean novelty.
+    Pointcept sums probabilities over fragments and augmentations, and keeps only the labels. Here
+    a `Fusion` joins them, and the file holds every field of its prediction but `probs`.
     """
 
     def test(self):
         uq, loader = gmm_nig.replace_classifier(self.model), self.test_loader
-        self.test_loader = votes = _Votes(loader, Path(self.cfg.save_path, "result"))
+        self.test_loader = scans = _Scans(loader, Path(self.cfg.save_path, "result"))
 
-        def vote(model, args, output):
-            votes.add(args[0]["index"], uq.last())
+        def add(model, args, output):
+            scans.fusion.add(uq.last(), args[0]["index"])
 
         try:
-            with self.model.register_forward_hook(vote):
+            with self.model.register_forward_hook(add):
                 super().test()
         finally:
             self.test_loader = loader
 
 
-class _Votes:
+class _Scans:
     """Stands in for the test loader, so that it knows when a scan's last fragment is done."""
 
     def __init__(self, loader, folder):
@@ -79,35 +77,13 @@ class _Votes:
 
     def __iter__(self):
         for batch in self.loader:
-            scan = dict(batch[0])  # the tester pops its keys
-            self.size, self.sums = scan["segment"].size, None
+            scan, self.fusion = dict(batch[0]), gmm_nig.Fusion()  # the tester pops its keys
             yield batch
-            if self.sums is not None:  # a scan whose labels are on disk is not run again
-                self.write(scan)
-
-    def add(self, index, out):
-        # Each pass votes for its label, as strongly as it believes it.
-        votes = torch.zeros_like(out.probs).scatter(
-            1, out.labels[:, None], out.confidence[:, None]
-        )
-        rows = torch.column_stack([votes, out.probs, out.novelty, torch.ones_like(out.novelty)])
-        if self.sums is None:
-            self.sums = rows.new_zeros(self.size, rows.shape[1])
-        self.sums.index_add_(0, index, rows)
-
-    def write(self, scan):
-        mean = (self.sums[:, :-1] / self.sums[:, -1:]).cpu()
-        if "origin_segment" in scan:
-            mean = mean[scan["inverse"]]
-        votes, probs = mean[:, :-1].chunk(2, 1)
-        labels = votes.argmax(1)
-        np.savez(
-            self.folder / f"{scan['name']}_uncertainty.npz",
-            labels=labels.numpy(),
-            confidence=probs.gather(1, labels[:, None])[:, 0].numpy(),
-            entropy=gmm_nig.entropy(probs).numpy(),
-            novelty=mean[:, -1].numpy(),
-        )
+            if len(self.fusion):  # a scan whose labels are on disk is not run again
+                own = np.arange(scan["segment"].size)
+                out = self.fusion.read(scan["inverse"] if "origin_segment" in scan else own).cpu()
+                fields = {name: v.numpy() for name, v in out._asdict().items() if name != "probs"}
+                np.savez(self.folder / f"{scan['name']}_uncertainty.npz", **fields)
 
 
 def _step(model, batch):

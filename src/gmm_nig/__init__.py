@@ -3,18 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .attach import Handle, replace_classifier, wrap
+from .attach.handle import Handle
+from .attach.wrap import replace_classifier, wrap
 from .bayes.nig import NIGPosterior
 from .bayes.niw import NIWPosterior
 from .bayes.sinkhorn import SinkhornEM
 from .bayes.student_t import student_t_logpdf
 from .config import PUBLISHED, HeadConfig
-from .fitting import Summary, fit_temperature
+from .fitting.summary import Summary
+from .fitting.temperature import fit_temperature
+from .fusion import Fusion
 from .head import GMMNIGHead
+from .health import Health
+from .loading import load
 from .losses import discriminative_loss, focal_loss, generative_loss, lovasz_softmax
 from .prediction import Prediction, entropy
-from .report import Report
-from .saving import load
+from .report.report import Report
 from .support.checks import NotFittedError
 from .tools.abstention import Abstention
 from .tools.choosing import choose_scans
@@ -25,14 +29,16 @@ from .tools.learning import adapt, add_class
 from .tools.novelty import NoveltyMeter
 
 if TYPE_CHECKING:
-    from . import metrics
+    from . import lidar, metrics
 
 __all__ = [
     "PUBLISHED",
     "Abstention",
+    "Fusion",
     "GMMNIGHead",
     "Handle",
     "HeadConfig",
+    "Health",
     "LabelSets",
     "NIGPosterior",
     "NIWPosterior",
@@ -52,6 +58,7 @@ __all__ = [
     "focal_loss",
     "generative_loss",
     "label_issues",
+    "lidar",
     "load",
     "lovasz_softmax",
     "metrics",
@@ -62,6 +69,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "metrics":  # torchmetrics is slow to import
-        return import_module(".metrics", __name__)
+    if name in ("lidar", "metrics"):  # their libraries are slow to import
+        return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

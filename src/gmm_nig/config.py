@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-__all__ = ["PUBLISHED", "HeadConfig"]
-
 
 @dataclass(frozen=True)
 class HeadConfig:
@@ -22,6 +20,7 @@ class HeadConfig:
         doubt: Fade to the class prior far from the data.
         scan_doubt: Judge each scan as a whole too. Off leaves each point's trust to itself.
         keep_labels: Report the labels of the model's logits, with their calibrated probability.
+            Off gives the evidence's labels, with as many points for each class as the model gave.
         momentum: The share of a class's statistics that survives one update with that class.
         anchor: While gradients pass through the density, keep the prior fixed, and give it this
             share of each mean. At 0 the prior follows the data.
@@ -49,7 +48,7 @@ class HeadConfig:
     class_biases: bool = True
     correction: bool = True
     scan_doubt: bool = True
-    keep_labels: bool = False
+    keep_labels: bool = True
     anchor: float = 0.0
 
     def __post_init__(self) -> None:

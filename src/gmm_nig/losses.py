@@ -13,15 +13,6 @@ from .kernels.lovasz import slopes_by_radix, slopes_by_sorting
 from .support.checks import as_ids, can_read, check_labels, check_shapes, labelled
 from .support.precision import at_least_float32
 
-__all__ = [
-    "discriminative_loss",
-    "discriminative_term",
-    "focal_loss",
-    "generative_loss",
-    "generative_term",
-    "lovasz_softmax",
-]
-
 
 def lovasz_softmax(
     probs: Tensor, labels: Tensor, *, ignore_index: int = -100, weight: Tensor | None = None

@@ -8,16 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import pooling
+from .formulas import LABEL_OFFSET
 from .support.checks import as_ids, is_eager
-from .support.layout import Layout
-from .support.precision import at_least_float32
-
-__all__ = ["ClassesLast", "Prediction", "confident", "entropy"]
 
 _NEVER = -120.0  # a logit whose probability is 0 in float32, yet safe in float16 and to resize
 _LEAD = 2**-6  # survives rounding to bfloat16
-_OBJECT, _GROWTH = 32, 0.1  # an object of n points has the evidence of (n / 32)^0.1 of them
-_VETO = 1e-3  # of a class's mean probability in an object: the least that a point can give it
+_OBJECT, _GROWTH = 32, 0.1  # an object of n points counts as (n / 32)^0.1 of them
 
 
 def entropy(probs: Tensor, dim: int = 1) -> Tensor:
@@ -35,22 +32,21 @@ def entropy(probs: Tensor, dim: int = 1) -> Tensor:
     return (probs * -torch.where(probs == 0, 1.0, probs).log()).sum(dim)
 
 
-class Prediction(NamedTuple):
-    """Labels and their uncertainty, for N points or for a batch of grids.
-
-    All fields but ``probs`` are shaped as ``labels``. A masked or non-finite point is invalid: it
-    has uniform probabilities, infinite novelty and no trust.
+class Origin(NamedTuple):
+    """What a prediction knows of the head that made it.
 
     Attributes:
-        labels: The predicted class, (N,) or (B, *). It is chosen before the fade.
-        probs: Class probabilities, (N, C) or (B, C, *); (B, *, C) if the model's logits are.
-        confidence: The probability of the predicted class.
-        entropy: Entropy of ``probs`` in nats.
-        novelty: Higher is less like any point of the fit.
-        trust: How much of the evidence is left after the fade to the class prior, from 0 to 1.
-        drift: How many deviations the point's scan lies from the scans of the fit.
+        mark: The head's checksum, by which a guarantee knows its own head's predictions.
+        classwise: The readout's weights of each class, which hold the labels' offsets.
+        scores: On an image whose labels are the model's: its logits, (B, C, *), at any size.
     """
 
+    mark: int
+    classwise: Tensor
+    scores: Tensor | None = None
+
+
+class _Fields(NamedTuple):
     labels: Tensor
     probs: Tensor
     confidence: Tensor
@@ -59,26 +55,47 @@ class Prediction(NamedTuple):
     trust: Tensor = None  # type: ignore[assignment]  # a head always gives these two
     drift: Tensor = None  # type: ignore[assignment]
 
+
+class Prediction(_Fields):
+    """Labels and their uncertainty, for N points or for a batch of grids.
+
+    All fields but ``probs`` are shaped as ``labels``. A masked or non-finite point is invalid: it
+    has uniform probabilities, infinite novelty and no trust.
+
+    Attributes:
+        labels: The predicted class, (N,) or (B, *). By default it is the model's own.
+        probs: Class probabilities, (N, C) or (B, C, *); (B, *, C) if the model's logits are.
+        confidence: The probability of the predicted class.
+        entropy: Entropy of ``probs`` in nats.
+        novelty: Higher is less like any point of the fit.
+        trust: How much of the evidence is left after the fade to the class prior, from 0 to 1.
+        drift: How many deviations the point's scan lies from the scans of the fit.
+    """
+
+    _origin: Origin | None = None
+
     @property
     def class_axis(self) -> int:
         """The axis of ``probs`` that holds the classes."""
         return 1
 
     def logits(self) -> Tensor:
-        """log p, kept finite. If the fade lifted a class above the label, the label draws level.
+        """log p, kept finite. Where another class is above the label, the label draws level.
 
         So a pipeline that takes their argmax gets the labels, and no pedestrian becomes road.
         """
-        axis = self.class_axis
-        logits = self.probs.clamp_min(1e-37).log().masked_fill(self.probs == 0, _NEVER)
-        own, top = self.labels.unsqueeze(axis), logits.amax(axis, keepdim=True)
-        current = logits.gather(axis, own)
-        return logits.scatter(axis, own, current.where(current >= top, top + _LEAD))
+        return _led_by(self.labels, _log(self.probs), self.class_axis)
 
     def to(self, *args: Any, **kwargs: Any) -> "Prediction":
         """As `Tensor.to`, for every field. Labels stay integers."""
         moved = type(self)(*_each(lambda field: field.to(*args, **kwargs), self))
-        return self._marks(moved._replace(labels=self.labels.to(moved.probs.device)))
+        moved, origin = moved._replace(labels=self.labels.to(moved.probs.device)), self._origin
+        if origin is not None and origin.scores is not None:
+            origin = origin._replace(scores=origin.scores.to(moved.probs.device))
+        return with_origin(moved, origin)
+
+    def clone(self) -> "Prediction":
+        return with_origin(type(self)(*_each(Tensor.clone, self)), self._origin)
 
     def cpu(self) -> "Prediction":
         return self.to("cpu")
@@ -117,10 +134,10 @@ class Prediction(NamedTuple):
             for field, value in zip(out, blank, strict=False):
                 if field is not None:
                     field[index < 0] = torch.as_tensor(value).to(field)
-        return self._marks(out)
+        return self._for_points(out)
 
     def resize(self, size: tuple[int, int]) -> "Prediction":
-        """Go to an image's (height, width), bilinearly."""
+        """Go to an image's (height, width), as a model does: by resizing logits bilinearly."""
         if self.probs.ndim != 4:
             raise ValueError(
                 f"Expected a prediction on an image grid, (B, C, H, W), received "
@@ -129,28 +146,30 @@ class Prediction(NamedTuple):
         if tuple(size) == self.labels.shape[1:]:
             return self
 
-        def stretch(grid: Tensor, mode: str = "bilinear") -> Tensor:
+        def stretch(grid: Tensor) -> Tensor:
+            if grid.shape[-2:] == tuple(size):
+                return grid
             planes = grid.reshape(len(grid), -1, *grid.shape[-2:])
-            return F.interpolate(planes, size, mode=mode).view(*grid.shape[:-2], *size)
+            return F.interpolate(planes, size, mode="bilinear").view(*grid.shape[:-2], *size)
 
-        probs = self.probs.movedim(self.class_axis, 1)
-        # Labels that are not the most probable class (faded, or the model's own) stay so.
-        kept = self.labels.where(self.confidence < probs.amax(1), -1)
-        kept = stretch(kept.float(), "nearest-exact").long()
-        probs = stretch(probs)
-        labels = kept.where(kept >= 0, probs.max(1).indices)  # on this axis argmax is far slower
+        origin, logits = self._origin, _log(self.probs.movedim(self.class_axis, 1))
+        offsets = 0 if origin is None else origin.classwise[:, LABEL_OFFSET, None, None].to(logits)
+        if origin is None or origin.scores is None:
+            scores = stretch(_led_by(self.labels, (logits + offsets).clamp_min(_NEVER), 1))
+        else:
+            scores = stretch(origin.scores) + offsets
+        probs, labels = stretch(logits).softmax(1), scores.max(1).indices  # argmax is far slower
         confidence = probs.gather(1, labels.unsqueeze(1)).squeeze(1)
         novelty, *rest = (field if field is None else stretch(field) for field in self[4:])
         # An infinite novelty times an interpolation weight of zero is NaN.
         fields = confidence, entropy(probs), novelty.nan_to_num(math.inf, math.inf), *rest
-        out = type(self)(labels, probs.movedim(1, self.class_axis), *fields)
-        return self._marks(out)
+        return with_origin(type(self)(labels, probs.movedim(1, self.class_axis), *fields), origin)
 
     def objects(self, ids: Tensor) -> "Prediction":
         """One row for each instance or cluster: those of `ids[ids >= 0].unique()`, in that order.
 
-        An object's label is that of most of its n valid points, and its novelty, trust and drift
-        are their means. Its points' evidence is pooled, though they largely repeat each other:
+        An object's label is the vote of its n valid points, and its novelty, trust and drift are
+        their means, all weighted by trust. The points largely repeat each other, so:
 
             p ∝ exp(k·mean log p),        k = 1 + trust·((n / 32)^0.1 − 1)
 
@@ -181,49 +200,49 @@ class Prediction(NamedTuple):
                     f"{int(names[row[spans][0]])} in several. Number them throughout the batch, "
                     "or for tracks call flat().objects(ids.flatten())."
                 )
-        # Invalid points count only in an object that has no others, which is then invalid too.
-        valid = points.novelty[index] < math.inf
-        counted = valid | (row[valid].bincount(minlength=len(names)) == 0)[row]
-        index, row, classes = index[counted], row[counted], points.probs.shape[1]
-        count = row.bincount(minlength=len(names))
-
-        def mean(values: Tensor) -> Tensor:
-            sums = Layout(row.shape, len(names), row).total(values)
-            return sums / count.view(-1, *[1] * (values.ndim - 1))
-
-        dtype, probs = self.probs.dtype, at_least_float32(points.probs[index])
-        rest: list[Any] = [f if f is None else mean(f[index].to(probs)) for f in points[4:]]
-        share, trust = mean(probs), 1 if self.trust is None else rest[1]
-        power = 1 + trust * ((count / _OBJECT) ** _GROWTH - 1)
-        probs = (power[:, None] * mean(probs.lerp_(share[row], _VETO).log_())).softmax(1)
-        votes = (row * classes + points.labels[index]).bincount(minlength=share.numel())
-        labels = (votes.view_as(share) + probs / 2).argmax(1)
-        confidence = probs.gather(1, labels[:, None])[:, 0]
-        out = Prediction(labels, probs, confidence, entropy(probs), *rest).to(dtype)
-        vars(out.confidence)["mark"] = None  # no guarantee for points holds for objects
-        return out
+        sums = pooling.empty(len(names), points.probs.shape[1], points.probs)
+        pooling.add(sums, row, _each(lambda values: values[index], points))
+        totals = sums[-1].T.unsqueeze(2)
+        trust = totals[pooling.TRUST] / totals[pooling.WEIGHT].clamp_min(1e-30)
+        power = 1 + trust * ((totals[pooling.COUNT] / _OBJECT) ** _GROWTH - 1)
+        fields = pooling.pooled(sums, points.probs.sum(0) > 0, power)
+        # With no origin, since no guarantee for points holds for objects.
+        return Prediction(*fields[: 5 if self.trust is None else 7]).to(self.probs.dtype)
 
     def flat(self) -> "Prediction":
         """As a list of points, (N,) and (N, C)."""
         probs = self.probs.movedim(self.class_axis, -1).flatten(0, -2)
         rest = _each(Tensor.flatten, self._replace(probs=None))  # type: ignore[arg-type]
-        return self._marks(rest._replace(probs=probs))
+        return self._for_points(rest._replace(probs=probs))
 
-    def _marks(self, out: "Prediction") -> "Prediction":
-        """Hand on the `GMMNIGHead.mark` that says whose prediction this is."""
-        if is_eager() and hasattr(self.confidence, "mark"):
-            vars(out.confidence)["mark"] = self.confidence.mark
-        return out
+    def _for_points(self, out: "Prediction") -> "Prediction":
+        return with_origin(out, self._origin and self._origin._replace(scores=None))
 
 
 class ClassesLast(Prediction):
-    """A prediction for tokens, whose probabilities are (B, *, C) as the model's logits are."""
-
-    __slots__ = ()
+    """A prediction whose probabilities are (B, *, C), as the model's logits are."""
 
     @property
     def class_axis(self) -> int:
         return -1
+
+
+def with_origin(out: Prediction, origin: Origin | None) -> Prediction:
+    if is_eager():  # a graph returns tensors alone
+        out._origin = origin
+    return out
+
+
+def laid_out(out: Prediction, shape: tuple[int, ...], classes_last: bool) -> Prediction:
+    """The same points in another shape, with the classes on axis 1 or on the last."""
+    if out.labels.shape == shape and not (classes_last and len(shape) > 1):
+        return out
+    probs = out.probs.movedim(1, -1).reshape(*shape, out.probs.shape[1])
+    labels, _, *rest = out
+    kind = ClassesLast if classes_last and len(shape) > 1 else Prediction
+    probs = probs if classes_last else probs.movedim(-1, 1)
+    fields = labels.reshape(shape), probs, *[field.reshape(shape) for field in rest]
+    return with_origin(kind(*fields), out._origin if is_eager() else None)
 
 
 def confident(out: Prediction, threshold: float) -> Tensor:
@@ -233,3 +252,14 @@ def confident(out: Prediction, threshold: float) -> Tensor:
 
 def _each(change: Callable[[Tensor], Tensor], out: Prediction) -> Prediction:
     return Prediction._make(field if field is None else change(field) for field in out)
+
+
+def _log(probs: Tensor) -> Tensor:
+    return probs.clamp_min(1e-37).log().masked_fill(probs == 0, _NEVER)
+
+
+def _led_by(labels: Tensor, logits: Tensor, axis: int) -> Tensor:
+    """The logits, with each label's raised just above any that is higher."""
+    own, top = labels.unsqueeze(axis), logits.amax(axis, keepdim=True)
+    current = logits.gather(axis, own)
+    return logits.scatter(axis, own, current.where(current >= top, top + _LEAD))

@@ -102,7 +102,7 @@ def main(rank):
     results["calibrated"] = []
     for x, labels in shard(0, 2), shard(rank, 2):
         model(x), uq.update(labels)
-        results["calibrated"].append(uq.head.status.calibrated)
+        results["calibrated"].append(uq.head.status.updates < 0)
 
     batches = [blobs(seed=seed) for seed in range(5)]
     results["fit, one rank empty"] = state(GMMNIGHead(D, C, K).fit(batches if rank == 0 else []))
@@ -116,7 +116,7 @@ def main(rank):
 
     built = DistributedDataParallel(mlp())
     if rank == 0:
-        results["alone"] = state(GMMNIGHead(D, C, K, sync=False).fit(batches))
+        results["unsynced"] = state(GMMNIGHead(D, C, K, sync=False).fit(batches))
         try:
             gmm_nig.replace_classifier(built)
         except ValueError as error:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.export import Dim
 from toys import (
+    UNTRAINED,
     C,
     D,
     Segmentor,
@@ -25,6 +26,7 @@ import gmm_nig
 
 # Older compilers break the graph inside an update, and run that part eagerly.
 WHOLE = torch.__version__ >= (2, 13)
+pytestmark = UNTRAINED
 
 
 def handle(kind, model, data):
@@ -61,7 +63,7 @@ def test_compiled_training_matches_eager_at_changing_sizes():
 def test_the_loss_and_its_update_compile_whole_and_report_bad_labels_later():
     eager, head = fitted_head(), fitted_head()
     for each in eager, head:  # compiled code counts the linear term as trained one step sooner
-        each(torch.randn(2, D)).sum().backward()
+        each.loss(*blobs(seed=2)).backward()
     loss = torch.compile(head.loss, fullgraph=WHOLE, dynamic=True, backend="aot_eager")
     for n in 300, 200, 77:
         x, labels = blobs(n)
@@ -69,6 +71,7 @@ def test_the_loss_and_its_update_compile_whole_and_report_bad_labels_later():
         torch.testing.assert_close(*losses)
         torch.testing.assert_close(*(torch.autograd.grad(value, x) for value in losses))
     head.status.set(updates=eager.status.updates)  # which only eager code counts
+    head.digests.copy_(eager.digests)
     assert_same_state(head, eager, atol=1e-4, rtol=1e-4)
     loss(x, labels.index_fill(0, torch.tensor(3), 44))
     with pytest.raises(ValueError, match="received 44"):

@@ -1,15 +1,19 @@
 """Other hardware without a card: a simulated second device, and TF32."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from second_device import REMOTE, SecondDevice
+from layouts import LAYOUTS, Network, batches
+from second_device import APPLE, REMOTE, SecondDevice
 from torch.utils._python_dispatch import TorchDispatchMode
-from toys import C, Points, blobs, convnet, fitted_head, images, mlp, train
+from toys import UNTRAINED, C, blobs, fitted_head, mlp
 
 import gmm_nig
-from gmm_nig import GMMNIGHead
-from gmm_nig.kernels import reference
+from gmm_nig import GMMNIGHead, HeadConfig
+from gmm_nig.kernels import plain
 from gmm_nig.metrics import Reliability
+from gmm_nig.support.trees import map_tensors, tensors
 
 
 def assert_close(got, expected, tolerance=1e-3):
@@ -48,66 +52,109 @@ def test_a_head_on_the_cpu_decomposes_features_from_a_device():
     assert_close(parts, gmm_nig.decompose(head, x))
 
 
-def test_a_model_on_a_device_is_fitted_from_a_cpu_loader_and_no_call_waits():
-    model, x = train(convnet(), [images() for _ in range(20)]), images()[0]
-    loader, keys = [images(1) for _ in range(6)], {"coords": lambda x: x[:, :3]}
-    keys["mask"] = lambda x: x[:, 4] > -1
-    uq = gmm_nig.wrap(model, **keys)
-    uq.fit(loader, progress=False)
-    expected = uq.predict(x)
-    with SecondDevice() as device:
-        model.to(REMOTE)
-        x = x.to(REMOTE)
-        moved = uq.predict(x).cpu()
-        uq.fit(loader, progress=False)
-        report = uq.evaluate(loader, progress=False)
-        units = [images(1, (4, 8)) for _ in range(12)]
-        abstention = gmm_nig.Abstention(uq).fit(units, 0.5, 0.5, groups=counter())
-        sets = gmm_nig.LabelSets(uq).fit(units, 0.7, groups=counter())
-        meter = gmm_nig.NoveltyMeter(uq).fit(units, groups=counter())
+def every_call(name, device, path, waits=(), elsewhere=nullcontext):
+    """The results of each public call, by name, for a model on the device and a loader on the CPU.
+
+    `waits` is the list in which a simulated device notes them, and the calls run in `elsewhere`.
+    """
+    layout, found, quiet = LAYOUTS[name], {}, {"progress": False}
+    seeds = range(3), range(3, 6), range(6, 12), [20]
+    fit, held_out, more, ((x, labels),) = (batches(layout, each) for each in seeds)
+    x, labels = map_tensors(lambda tensor: tensor.to(device), (x, labels))
+    moved = map_tensors(lambda t: t + 1.5 if t.is_floating_point() else t, fit)
+    marked = [(given, y == 0) for given, y in moved]
+    model, trained = (Network(layout).to(device) for _ in range(2))
+    uq, own = (
+        gmm_nig.wrap(model, **layout.keys),
+        gmm_nig.replace_classifier(trained, **layout.keys),
+    )
+    torch.manual_seed(0)
+    bare = GMMNIGHead(16, layout.classes).to(device)
+    rows, places = labels.new_tensor(range(50)), iter(range(1, 999))
+    with elsewhere():
+        found["fit"] = uq.fit(fit, groups=lambda _: next(places), **quiet).after["nll"]
+        found["calibrate"] = uq.calibrate(held_out, **quiet).after["nll"]
+        found["evaluate"] = uq.evaluate(fit, **quiet).expected_accuracy
+        guard = gmm_nig.Abstention(uq).fit(more, 0.5, 0.5, groups="scan")
+        sets = gmm_nig.LabelSets(uq).fit(more, 0.6, groups=lambda _: next(places))
+        meter = gmm_nig.NoveltyMeter(uq).fit(more)
         for _ in range(2):
-            device.waits.clear()
-            out = uq.predict(x)
-            results = abstention.accept(out), sets.contain(out), *meter.read(), *out
-        # The fused kernels find voxels by hashing.
-        assert set(device.waits) <= {"unique"}
-        assert {result.device for result in results} == {REMOTE}
-        out = out.cpu()
-        gmm_nig.adapt(uq, loader)
-        assert gmm_nig.add_class(uq, [(x + 4, y >= 0) for x, y in loader]) == C
-        assert uq.predict(x).probs.shape[1] == C + 1
-    assert_close(moved[1:], expected[1:])
-    assert_close([out.probs], [expected.probs], 0.05)
-    assert 0.5 < report.expected_accuracy < 1
+            before, out = len(waits), uq.predict(x)
+            each = *out, *uq.last(), *uq.health(), *meter.read()
+            found["each frame"] = *each, guard.accept(out), sets.contain(out)
+            trained(x)
+            found["loss"] = own.loss(labels)
+        # Scans that are named by a number for each point have to be counted.
+        assert device == APPLE or set(waits[before:]) <= (
+            {"unique"} if name == "PyTorch Geometric" else set()
+        )
+        assert {t.device.type for t in found["each frame"]} == {torch.device(device).type}
+        found["loss"].backward()
+        found["trained"] = own.predict(x).probs
+        found["module"] = uq.as_module()(x)
+        found["decompose"] = gmm_nig.decompose(uq, x)
+        found["label_issues"] = len(gmm_nig.label_issues(uq, fit).regions)
+        found["choose_scans"] = len(gmm_nig.choose_scans(uq, more, 2))
+        some = out.flat().take(rows)
+        found["objects"] = some.objects(rows // 7)
+        if out.probs.ndim == 4:
+            found["resize"] = out.resize((30, 40)).probs
+        for fusion, where in (
+            (gmm_nig.Fusion(), rows // 2),
+            (gmm_nig.Fusion(4), rows.expand(3, -1).T),
+        ):
+            fusion.add(some, where)
+            found[f"fusion {fusion.voxel}"] = fusion.read(where)
+        features, _, where = uq._observe(x)
+        given = {"coords": where.coords, "scans": where.scans, "mask": where.mask}
+        found["bare loss"] = bare.loss(features, labels, **given)
+        found["bare"] = bare.fit(features, labels, **given).predict(features, **given).probs
+        uq.save(path)
+        gmm_nig.adapt(uq, moved)
+        gmm_nig.add_class(uq, marked)
+        found["learning"] = uq.predict(x).probs
+    found["load"] = gmm_nig.load(path, model, **functions(layout)).predict(x).probs
+    return {
+        call: [t.detach().cpu().float() for t in tensors(v)] or [torch.tensor(float(v))]
+        for call, v in found.items()
+    }
 
 
-@pytest.mark.parametrize("key", ["offset", "batch", "groups"])
-def test_concatenated_scans_are_fitted_on_a_device(key):
-    def batch(number):
-        x, labels = blobs(400)
-        ids = {"offset": torch.tensor([150, 400]), "batch": torch.arange(400) // 200}
-        ids["groups"] = ids["batch"] + 2 * number + 1
-        return {"feat": x, "coord": x[:, :3], "segment": labels, key: ids[key]}
-
-    loader, model = [batch(number) for number in range(5)], Points()
-    uq, options = gmm_nig.wrap(model), {"progress": False}
-    options["groups"] = (lambda batch: batch["groups"]) if key == "groups" else None
-    uq.fit(loader, **options)
-    expected = uq.predict(loader[0])
-    with SecondDevice():
-        model.to(REMOTE)
-        uq.fit(loader, **options)
-        out = uq.predict({name: value.to(REMOTE) for name, value in loader[0].items()}).cpu()
-        uq.calibrate(loader, **options)
-    assert_close([out.probs], [expected.probs], 0.05)
+def functions(layout):
+    return {name: key for name, key in layout.keys.items() if callable(key)}
 
 
-def counter():
-    count = iter(range(1000))
-    return lambda _: next(count)
+def assert_alike(got, expected):
+    """On average, since a fit's choices and a point's voxel or label can turn on rounding."""
+    for call, results in expected.items():
+        for ours, theirs in zip(got[call], results, strict=True):
+            assert ours.shape == theirs.shape, call
+            assert (ours - theirs).nan_to_num().abs().mean() <= 0.02 * (1 + theirs.abs().mean()), (
+                call
+            )
+
+
+CASES = [(name, REMOTE) for name in LAYOUTS] + [("Pointcept", APPLE), ("range image", APPLE)]
+CASES += [pytest.param(name, torch.device("cuda"), marks=pytest.mark.cuda) for name in LAYOUTS]
+
+
+@pytest.mark.parametrize(("name", "device"), CASES, ids=str)
+def test_every_call_on_every_layout(name, device, tmp_path):
+    expected = every_call(name, "cpu", tmp_path / "uq.pt")
+    with nullcontext() if device.type == "cuda" else SecondDevice(device) as simulated:
+        got = every_call(name, device, tmp_path / "uq.pt", getattr(simulated, "waits", ()))
+    assert_alike(got, expected)
+
+
+@pytest.mark.parametrize("name", ["Pointcept", "image, larger labels"])
+def test_every_call_under_another_default_device(name, tmp_path):
+    """A tensor that was made on the meta device would have no values."""
+    got = every_call(name, "cpu", tmp_path / "uq.pt", elsewhere=lambda: torch.device("meta"))
+    assert_alike(got, every_call(name, "cpu", tmp_path / "uq.pt"))
 
 
 @pytest.mark.parametrize("width", [16, 80])
+@UNTRAINED
 def test_a_training_step_with_class_weights_on_the_cpu_never_waits(width):
     model, weight = mlp(width), torch.tensor([1.0, 2.0, 3.0])
     uq = gmm_nig.replace_classifier(model)
@@ -138,9 +185,12 @@ class TF32(TorchDispatchMode):
 @pytest.mark.parametrize("learn", ["fit", "update"])
 def test_tf32_does_not_reach_features_with_an_offset(width, learn):
     def learned():
-        head, density = GMMNIGHead(width, C, 1), torch.empty(1, C, len(x))
+        head, density = (
+            GMMNIGHead(width, C, 1, config=HeadConfig(linear=False)),
+            torch.empty(1, C, len(x)),
+        )
         getattr(head, learn)(x, labels)
-        reference.forward(x.T[None], head.mixture.density(), density)
+        plain.forward(x.T[None], head.mixture.density(), density)
         return head.predict(x).probs, head.mixture.whiten(x).norm(dim=1), density.softmax(1)
 
     x, labels = blobs(600, width, apart=0.2)

@@ -1,6 +1,7 @@
 """`export_onnx`, run in onnxruntime and held to what TensorRT 10.1's importer takes."""
 
 import math
+from functools import partial
 
 import onnx
 import onnxruntime
@@ -31,11 +32,11 @@ def wrapped(model, data, **options):
     return uq
 
 
-def opened(path):
+def opened(path, others=()):
     """A function from named tensors to named tensors, for a graph that TensorRT can take."""
     model = onnx.load(path)
     onnx.checker.check_model(model, full_check=True)
-    assert {node.op_type for node in model.graph.node} <= TENSORRT
+    assert {node.op_type for node in model.graph.node} <= {*TENSORRT, *others}
     # It has no float64, which is harmless only in constants.
     casts = [node.attribute[0].i for node in model.graph.node if node.op_type == "Cast"]
     assert onnx.TensorProto.DOUBLE not in casts
@@ -60,7 +61,7 @@ def test_images_of_any_size_with_a_shortlist_bad_pixels_and_a_shifted_scan(tmp_p
     model = nn.Sequential(nn.Conv2d(D, 10, 1), nn.Conv2d(10, 9, 1))
     train(model, [data() for _ in range(30)], rate=0.05)
     uq, path = wrapped(model, data, ignore_index=0), tmp_path / "new" / "model.onnx"
-    assert uq.head.readout.shortlist == 4
+    assert uq.head.status.shortlist == 4
     shapes = uq.export_onnx(path, data(1)[0])
     assert shapes == {"input": ("input_0", D, "input_2", "input_3")} and model.training
     x, run = data(3, (5, 37))[0], opened(path)
@@ -69,7 +70,7 @@ def test_images_of_any_size_with_a_shortlist_bad_pixels_and_a_shifted_scan(tmp_p
     got, out = run(input=x), uq.predict(x)
     assert list(got) == list(out._fields) and out.drift[1, 0, 0] > out.drift[2, 0, 0] + 1
     assert_agree(got, out)
-    assert_agree(run(input=x[2:, :, :1, :2]), uq.predict(x[2:, :, :1, :2]))
+    assert_agree(run(input=x[2:, :, :2, :2]), uq.predict(x[2:, :, :2, :2]))
 
 
 def scans(key, *sizes):
@@ -94,6 +95,40 @@ def test_voxels_masks_and_any_number_of_scans(key, tmp_path):
         assert_agree(run(**batch), uq.predict(batch))
 
 
+@pytest.mark.parametrize("key", ["offset", "batch"])
+def test_the_graph_gives_each_scans_health(key, tmp_path):
+    uq, names = (
+        wrapped(Points(steps=20), lambda: scans(key, 300, 200)),
+        ["expected_accuracy", "coverage", "alarm"],
+    )
+    uq.export_onnx(tmp_path / "m.onnx", scans(key, 50)[0], names)
+    batch = scans(key, 250, 100, 250)[0]
+    batch["feat"][-250:] += 2
+    uq.predict(batch)
+    assert uq.health().alarm.tolist() == [False, False, True]
+    del batch["real"]
+    counting = ["NonZero", "GatherND"] * (key == "batch")  # its values decide the number of rows
+    assert_agree(opened(tmp_path / "m.onnx", counting)(**batch), uq.health())
+
+
+def test_tf32_is_off_for_the_comparison_and_on_again_after_it(tmp_path, request):
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this way to ask for TF32 came with torch 2.9")
+    owners, seen = (torch.backends.cudnn.conv, torch.backends.cuda.matmul), set()
+    for owner in owners:
+        request.addfinalizer(partial(setattr, owner, "fp32_precision", owner.fp32_precision))
+        owner.fp32_precision = "tf32"
+    uq = wrapped(Points(), lambda: scans("offset", 300))
+
+    def note(*_):
+        if not torch.jit.is_tracing():
+            seen.update(owner.fp32_precision for owner in owners)
+
+    uq.model.register_forward_hook(note)
+    uq.export_onnx(tmp_path / "m.onnx", scans("offset", 50)[0], ["labels"])
+    assert seen == {"ieee"} and {owner.fp32_precision for owner in owners} == {"tf32"}
+
+
 def test_hashing_groups_as_sorting_does():
     cells = torch.randint(40, (200_000, 3))
     for keys in cells @ torch.tensor([2**32, 2**16, 1]), torch.randperm(200_000) << 18:
@@ -102,7 +137,7 @@ def test_hashing_groups_as_sorting_does():
 
 
 @pytest.mark.parametrize(
-    "kind", ["tokens", "added class", "kept labels", "density", "published", "replaced"]
+    "kind", ["tokens", "added class", "free labels", "density", "published", "replaced"]
 )
 def test_other_heads(kind, tmp_path):
     def data():
@@ -114,7 +149,7 @@ def test_other_heads(kind, tmp_path):
         train(uq.model, [data() for _ in range(5)], lambda _, labels: uq.loss(labels))
     else:
         options = {
-            "kept labels": {"keep_labels": True},
+            "free labels": {"keep_labels": False},
             "density": {"host_logits": False},
             "published": {"host_logits": False, "config": gmm_nig.PUBLISHED},
         }

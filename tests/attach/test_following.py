@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
+from second_device import REMOTE, SecondDevice
 from torch import nn
-from toys import C, D, blobs, images
+from toys import UNTRAINED, C, D, blobs, images
 
 import gmm_nig
 
 SIZE = 14, 22
+pytestmark = UNTRAINED
 
 
 class After(nn.Module):
@@ -39,7 +41,7 @@ def scan():
 
 
 def fitted(model):
-    uq = gmm_nig.wrap(model.eval(), "classifier", keep_labels=True)
+    uq = gmm_nig.wrap(model.eval(), "classifier")
     uq.fit([scan()[0] for _ in range(2)], progress=False)
     return uq
 
@@ -79,6 +81,7 @@ EDITED = {
     "a class at -inf": lambda y, _: first_class_masked(y, -torch.inf),
     "a class masked, then softmax": lambda y, _: first_class_masked(y, -1e9).softmax(1),
     "empty pixels blanked": lambda y, x: y * (x[:, :1] > 0),
+    "a leaky ReLU": lambda y, _: F.leaky_relu(y, 0.1),
     "a residual connection": lambda y, x: y + x,
 }
 REFUSED = {
@@ -111,11 +114,11 @@ def reference():
 def test_work_that_keeps_the_logits_changes_nothing(reference, name, mode):
     model, x = After(HARMLESS[name]), scan()[0]
     model.load_state_dict(reference.model.state_dict())
-    uq, expected = gmm_nig.wrap(model, keep_labels=True), reference.predict(x)
+    uq, expected = gmm_nig.wrap(model), reference.predict(x)
     uq.load_state_dict(reference.state_dict())
     with mode():
         for _ in range(2):
-            torch.testing.assert_close(uq.predict(x), expected)
+            torch.testing.assert_close(uq.predict(x).flat(), expected.flat())
 
 
 @pytest.mark.parametrize("name", EDITED)
@@ -124,7 +127,7 @@ def test_edited_logits_are_taken_from_the_output(name):
     uq, output = fitted(model), model(x).detach()
     assert torch.equal(uq.last().labels, output.argmax(1))
     expected = output if "softmax" in name else output.softmax(1)
-    torch.testing.assert_close(uq.observe(x).logits.softmax(1), expected)
+    torch.testing.assert_close(uq._observe(x).logits.softmax(1), expected)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -163,7 +166,7 @@ def test_a_crop_is_followed_in_training_and_an_edit_is_refused():
         logits = model(x)
         uq.loss(labels).backward()
     assert uq.head.mixture.points.sum() == 2 * labels.numel()
-    assert uq.observe(x).logits.equal(logits)
+    assert uq._observe(x).logits.equal(logits)
     uq = gmm_nig.replace_classifier(model := After(EDITED["classes reordered"]))
     model(x)
     with pytest.raises(ValueError, match="only wrap can follow"):
@@ -172,7 +175,7 @@ def test_a_crop_is_followed_in_training_and_an_edit_is_refused():
 
 def test_a_loaded_head_knows_the_relation_without_a_pass():
     model, x = After(EDITED["classes reordered"]), scan()[0]
-    state, uq = fitted(model).state_dict(), gmm_nig.wrap(model, keep_labels=True)
+    state, uq = fitted(model).state_dict(), gmm_nig.wrap(model)
     uq.load_state_dict(state)
     assert torch.equal(uq.tap.follower.state_dict()["model_relation"], state["model_relation"])
     model.forward(x)
@@ -202,6 +205,84 @@ def test_points_that_are_put_in_another_order_are_refused():
         gmm_nig.wrap(Sorting(nn.Linear(D, C))).fit([blobs()], progress=False)
 
 
+class Switching(After):
+    def forward(self, x, later=False):
+        logits = self.classifier(features := self.body(x))
+        return self.work(logits, features) if later else logits
+
+
+def test_every_call_is_compared_with_its_output():
+    uq, x = fitted(Switching(REFUSED["flip"])), scan()[0]
+    with pytest.raises(ValueError, match="features="):
+        uq.predict(x, later=True)
+    uq.model.work = EDITED["a class at -inf"]
+    out = uq.predict(x, later=True)
+    assert out.labels.all() and out.probs[:, 0].max() < 0.01
+    assert torch.equal(uq.predict(x).labels, uq.model(x).argmax(1))
+
+
+def test_on_a_device_a_changed_call_is_invalid_and_the_next_one_raises():
+    uq, x = fitted(Switching(REFUSED["flip"])), scan()[0]
+    with SecondDevice():
+        uq.model.to(REMOTE)
+        uq.predict(x := x.to(REMOTE))
+        assert not uq.predict(x, later=True).trust.any()
+        with pytest.raises(RuntimeError, match="alike in every call"):
+            uq.predict(x, later=True)
+
+
+def test_a_first_scan_that_was_already_sorted_settles_nothing():
+    class Sorting(nn.Sequential):
+        def forward(self, x):
+            order = x[:, 0].argsort()
+            return super().forward(x[order])[order.argsort()]
+
+    uq, x = gmm_nig.wrap(Sorting(nn.Linear(D, C))), blobs()[0]
+    uq.fit([x[x[:, 0].argsort()]], progress=False)
+    with pytest.raises(ValueError, match="features="):
+        uq.predict(x)
+
+
+def test_a_voxel_model_may_have_a_voxel_for_each_point():
+    class Voxels(nn.Sequential):
+        def forward(self, x, index):
+            return super().forward(x)[index]
+
+    uq, x = gmm_nig.wrap(Voxels(nn.Linear(D, C))), blobs()[0]
+    uq.fit([x], step=lambda model, x: (model(x, torch.arange(900) % 600), None)[1], progress=False)
+    index = torch.randperm(600)
+    assert torch.equal(uq.predict(x, index).take(index).labels, uq.model(x, index).argmax(1))
+
+
+@pytest.mark.parametrize("attach", [gmm_nig.wrap, gmm_nig.replace_classifier])
+def test_an_embedding_is_not_taken_for_a_classifier(attach):
+    class Prompted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.proj_head, self.embeddings = nn.Linear(D, 12), torch.randn(C, 12)
+
+        def forward(self, x):
+            return F.normalize(self.proj_head(x)) @ self.embeddings.T
+
+    with pytest.raises(ValueError, match="an embedding and not classes"):
+        attach(Prompted().eval()).fit([blobs()], progress=False)
+
+
+def test_the_remedy_for_a_padded_model_that_returns_a_list_runs():
+    model = After(lambda y, _: list(up(y)[..., :-3, :-5]))
+    with pytest.raises(ValueError, match=r"features=torch\.stack for a list"):
+        fitted(model)
+    uq = gmm_nig.wrap(model, features=torch.stack, in_features=C, num_classes=C)
+    uq.fit([(x := scan()[0], torch.stack(model(x)).argmax(1))], progress=False)
+    assert uq.predict(x).labels.shape == (2, 25, 39)
+
+
+def test_a_classifier_of_queries_is_told_so():
+    model = nn.Sequential(nn.Flatten(2), nn.Linear(SIZE[0] * SIZE[1], C))
+    with pytest.raises(ValueError, match="as in Mask2Former"):
+        gmm_nig.wrap(model).fit([scan()], progress=False)
+
+
 def test_logits_that_the_caller_overwrites_are_not_used():
     model, x = After(lambda y, _: y), scan()[0]
     uq = fitted(model)
@@ -222,7 +303,7 @@ def test_rounding_is_no_reason_to_refuse(dtype, autocast, scale, offset):
         with torch.autocast("cpu", dtype, enabled=autocast):
             model(x) if autocast else model.to(dtype)(x.to(dtype))
             uq.tap.latest()
-        assert not uq.tap.follower.relation.matters, name
+        assert not uq.tap.follower.relation.needs_output, name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -231,7 +312,7 @@ def test_segformer_is_not_refused(dtype):
 
     sizes = {"hidden_sizes": [8, 16, 20, 32], "depths": [1] * 4, "decoder_hidden_size": 24}
     model = SegformerForSemanticSegmentation(SegformerConfig(num_labels=5, **sizes)).to(dtype)
-    uq, x = gmm_nig.wrap(model, keep_labels=True), torch.randn(2, 3, 64, 64).to(dtype)
+    uq, x = gmm_nig.wrap(model), torch.randn(2, 3, 64, 64).to(dtype)
     uq.fit([x], progress=False)
     output = model.eval()(x, labels=torch.randint(5, (2, 64, 64)), output_hidden_states=True)
     assert torch.equal(uq.last().labels, output.logits.argmax(1))

@@ -8,8 +8,21 @@ from threading import Barrier
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
-from toys import EXACT, C, D, assert_same_state, blobs, convnet, images, mlp, state, train
+from toys import (
+    EXACT,
+    UNTRAINED,
+    C,
+    D,
+    assert_same_state,
+    blobs,
+    convnet,
+    images,
+    mlp,
+    state,
+    train,
+)
 
 import gmm_nig
 from gmm_nig import GMMNIGHead
@@ -28,7 +41,9 @@ def fitted(model=None, batches=None, **options):
 
 def normed():
     layers = nn.Linear(D, D), nn.BatchNorm1d(D), nn.Dropout(), nn.Linear(D, D), nn.Linear(D, C)
-    return train(nn.Sequential(*layers), scans(15)).eval()
+    model = train(nn.Sequential(*layers), scans(15)).eval()
+    model.register_buffer("mean", torch.zeros(D))
+    return model
 
 
 class Repeating(nn.Module):
@@ -74,13 +89,19 @@ def test_a_step_that_calls_the_model_twice_is_refused():
         gmm_nig.wrap(mlp()).fit(scans(), step=step, progress=False)
 
 
+def test_last_takes_a_pass_in_train_mode_where_that_changes_nothing():
+    uq, (x, _) = fitted(), blobs()
+    uq.model.train()(x)
+    assert_close(uq.last(), uq.predict(x), **EXACT)
+
+
 def test_last_refuses_a_pass_with_dropout_on():
     model, (x, _) = normed(), blobs()
     uq = fitted(model)
     model[2].train()
     model(x)
     model.eval()
-    with pytest.raises(RuntimeError, match="train mode"):
+    with pytest.raises(RuntimeError, match="Dropout 2 in train mode"):
         uq.last()
 
 
@@ -126,7 +147,7 @@ def test_threads_get_their_own_answers(attach, training):
 def test_two_handles_on_one_model_do_not_meet():
     model, (x, _) = normed(), blobs()
     first = fitted(model)
-    expected, second = first.predict(x), fitted(model, keep_labels=True)
+    expected, second = first.predict(x), fitted(model, components=1)
     model(x)
     assert_close(first.last(), expected, **EXACT)
     first.remove()
@@ -147,7 +168,21 @@ def reorder_classes(model):
     model[4].weight.copy_(model[4].weight.roll(1, 0))
 
 
+@torch.no_grad()
+def swap_input_channels(model):
+    model[0].weight.copy_(model[0].weight.flip(1))
+
+
+def quantise(model):
+    model[0] = torch.ao.quantization.quantize_dynamic(nn.Sequential(model[0]))[0]
+
+
 CHANGES = {
+    "swapped input channels": swap_input_channels,
+    "another normalisation": lambda model: model.mean.add_(1),
+    "a quantised body": quantise,
+    "pruning": lambda model: prune.l1_unstructured(model[0], "weight", 0.3),
+    "a write through .data": lambda model: model[3].weight.data[2:4].zero_(),
     "fine-tuning": lambda model: train(model, scans(1), rate=1e-5),
     "another checkpoint": lambda model: model.load_state_dict(normed().state_dict()),
     "a pass in train mode": lambda model: model.train()(blobs()[0]),
@@ -160,6 +195,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*quantiz")
 @pytest.mark.parametrize("attach", [gmm_nig.wrap, gmm_nig.replace_classifier])
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_stale_head_refuses(name, attach):
@@ -173,6 +209,18 @@ def test_a_stale_head_refuses(name, attach):
     for call in lambda: uq.predict(x), uq.last, uq.as_module:
         with pytest.raises(RuntimeError, match="Fit it again"):
             call()
+
+
+def test_making_a_pruning_permanent_is_no_change_but_a_second_pruning_is():
+    model, (x, _) = normed(), blobs()
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    uq = fitted(model)
+    expected = uq.predict(x)
+    prune.remove(model[0], "weight")
+    assert_close(uq.predict(x), expected, **EXACT)
+    prune.l1_unstructured(model[0], "weight", 0.6)
+    with pytest.raises(RuntimeError, match="Fit it again"):
+        uq.predict(x)
 
 
 def test_a_state_holds_only_for_its_checkpoint_and_a_new_fit_for_any():
@@ -201,7 +249,7 @@ def test_a_cast_is_no_change(dtype):
 
 def test_an_ordinary_call_reads_no_whole_weight(monkeypatch):
     uq, (x, _) = fitted(normed()), blobs()
-    monkeypatch.setattr("gmm_nig.attach.weights._checksums", lambda _: pytest.fail("read"))
+    monkeypatch.setattr("gmm_nig.support.identity._checksums", lambda _: pytest.fail("read"))
     uq.predict(x), uq.model(x), uq.last()
 
 
@@ -214,7 +262,7 @@ def test_a_copy_of_a_wrapped_model_does_not_feed_the_handle():
 
 @pytest.mark.parametrize(
     "option",
-    [{"host_logits": False}, {"keep_labels": True}, {"ignore_index": 0}, {"scan_doubt": False}],
+    [{"host_logits": False}, {"ignore_index": 0}, {"scan_doubt": False}],
 )
 def test_options_are_saved_and_checked(option):
     uq, (name,) = fitted(), option
@@ -223,6 +271,15 @@ def test_options_are_saved_and_checked(option):
     gmm_nig.replace_classifier(model := mlp())
     with pytest.raises(ValueError, match=name):
         gmm_nig.wrap(model, **option)
+
+
+def test_a_state_brings_its_own_keep_labels():
+    uq, (x, _) = fitted(keep_labels=0, scan_doubt=0), blobs()
+    assert uq.head.config.scan_doubt is False
+    fresh = gmm_nig.wrap(uq.model, scan_doubt=False)
+    fresh.load_state_dict(uq.state_dict())
+    assert not fresh.head.config.keep_labels
+    assert_close(fresh.predict(x), uq.predict(x), **EXACT)
 
 
 def test_a_bare_head_does_not_discard_a_models_logits():
@@ -304,6 +361,7 @@ class Tagged(torch.Tensor):
 
 
 @pytest.mark.parametrize("attach", [gmm_nig.wrap, gmm_nig.replace_classifier])
+@UNTRAINED
 def test_a_tensor_subclass_stays_out_of_the_state(attach, tmp_path):
     model = convnet()
     batches = [[part.as_subclass(Tagged) for part in images()] for _ in range(3)]

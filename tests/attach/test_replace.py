@@ -45,7 +45,7 @@ def test_a_fresh_model_trains_with_every_gradient_from_step_one(width, host_logi
     )
     converted(model, steps=25)
     assert accuracy(model.eval()(x), labels) > 0.87
-    torch.testing.assert_close(model(x).softmax(1), uq.predict(x).probs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(x), uq.predict(x).logits(), atol=1e-3, rtol=0)
 
 
 def test_classes_that_training_never_shows_are_no_likelier_in_prediction():
@@ -145,7 +145,7 @@ def test_labels_by_function_and_a_missing_key():
     model.eval()({"x": x, "segment": labels})
     assert uq.head.mixture.points.sum() == 600
     replace_classifier(model := Segmentor(), labels="target")
-    with pytest.raises(ValueError, match=r"'target'.*\['x', 'segment'\]"):
+    with pytest.raises(ValueError, match=r"'target'.*\['x', 'segment'"):
         model({"x": x, "segment": labels})
 
 

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load, save
-from toys import EXACT, C, D, K, assert_same_state, blobs, fitted_head, mlp, state
+from toys import EXACT, UNTRAINED, C, D, K, assert_same_state, blobs, fitted_head, mlp, state
 
 import gmm_nig
 from gmm_nig import GMMNIGHead
@@ -32,6 +32,7 @@ def test_the_default_state_is_under_four_megabytes():
     assert len(save(GMMNIGHead(64, 20).state_dict())) < 4e6
 
 
+@UNTRAINED
 def test_a_wrapping_handle_saves_its_own_state():
     model, (x, _) = mlp(), blobs()
     uq, fresh = gmm_nig.wrap(model), gmm_nig.wrap(copy.deepcopy(model))
@@ -50,7 +51,7 @@ def test_a_state_that_cannot_load_whole_is_refused_and_changes_nothing(flaw):
         saved["format_version"] += 1
     if flaw == "partial":
         del saved["mixture.scatter"]
-    with pytest.raises((ValueError, RuntimeError), match=r"format 2|mixture\."):
+    with pytest.raises((ValueError, RuntimeError), match=r"format 3|mixture\."):
         head.load_state_dict(saved, strict=False)
     assert_same_state(head, before)
 

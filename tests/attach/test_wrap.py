@@ -3,11 +3,25 @@ import math
 import pytest
 import torch
 from torch import nn
-from toys import EXACT, C, D, assert_same_state, blobs, convnet, images, mlp, state, train
+from toys import (
+    EXACT,
+    UNTRAINED,
+    C,
+    D,
+    assert_same_state,
+    blobs,
+    convnet,
+    images,
+    mlp,
+    state,
+    train,
+)
 
 import gmm_nig
-from gmm_nig.attach.following import per_point
+from gmm_nig.attach.finding import per_point
 from gmm_nig.metrics import Reliability
+
+pytestmark = UNTRAINED
 
 
 def scans(count=10, **options):
@@ -20,7 +34,7 @@ def fitted(model, batches, **options):
     return uq
 
 
-def test_the_model_is_untouched_and_runs_once_a_batch(capsys):
+def test_the_model_is_untouched(capsys):
     model = nn.Sequential(nn.BatchNorm1d(D), nn.Dropout(), mlp())
     model[1].eval()
     x, before, calls = blobs()[0], state(model), []
@@ -29,7 +43,7 @@ def test_the_model_is_untouched_and_runs_once_a_batch(capsys):
     uq.fit(scans(), max_batches=6)
     assert "6/6" in capsys.readouterr().err
     uq.predict(x)
-    assert calls == [(False, False)] * 7
+    assert calls == [(False, False)] * (6 + 32 + 1)  # the rehearsal has 32
     assert [model.training, model[0].training, model[1].training] == [True, True, False]
     assert_same_state(model, before)
     wrapped = model.eval()(x)
@@ -57,9 +71,9 @@ def test_the_summary_counts_the_scans_that_it_scores():
     assert places.scans == 5 and places.after["accuracy"] > 0.8
 
 
-def test_keep_labels_reports_the_models_label_with_its_probability():
+def test_the_label_is_the_models_with_its_probability():
     model, (x, _) = mlp(), blobs()
-    out = fitted(model, scans(), keep_labels=True).predict(x)
+    out = fitted(model, scans()).predict(x)
     assert torch.equal(out.labels, model(x).argmax(1))
     assert torch.equal(out.confidence, out.probs[torch.arange(len(x)), out.labels])
     assert (out.labels != out.probs.argmax(1)).any()
@@ -85,7 +99,7 @@ def test_a_class_that_the_data_lacks_keeps_the_models_opinion():
 def test_any_convolution_is_read_at_the_middle_of_its_kernel(layer):
     conv, x = nn.Conv2d(D, D, bias=False, **layer), images()[0]
     nn.init.dirac_(conv.weight)
-    torch.testing.assert_close(*per_point(conv, x, conv(x)))
+    torch.testing.assert_close(*per_point(conv, x, conv(x))[:2])
     model = convnet(**layer)
     assert fitted(model, [images(6)]).predict(x).probs.shape == model(x).shape
 
@@ -102,7 +116,7 @@ def test_only_image_labels_are_resized():
     x, labels = images(6)
     large = labels.repeat_interleave(2, 1).repeat_interleave(4, 2)
     model = convnet()
-    assert_same_state(fitted(model, [(x, large[:, None])]), fitted(model, [(x, labels)]))
+    assert_same_state(*(fitted(model, [(x, y)]).head.mixture for y in (large[:, None], labels)))
     for net, batch in (model, (x, labels.mT)), (mlp(), (blobs(50)[0], blobs(60)[1])):
         with pytest.raises(ValueError, match="only image grids are resized"):
             fitted(net, [batch])

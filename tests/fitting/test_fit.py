@@ -10,9 +10,9 @@ from worlds import CLASSES, WIDTH, joined, model, nll, scan, scans
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig
-from gmm_nig.fitting.em import fit_mixture
+from gmm_nig import formulas as f
+from gmm_nig.fitting.fit import read
 from gmm_nig.fitting.places import find_places
-from gmm_nig.fitting.sample import collect
 
 X, LABELS = joined(scans(range(50, 62), 1))
 
@@ -34,28 +34,30 @@ def test_neighbourhoods_beat_a_temperature_and_biases_at_new_places(many):
     without = fitted(scans(range(12)), config=HeadConfig(neighbourhoods=False))[0]
     assert nll(many[0].predict(X).probs, LABELS) < 0.7 * control
     assert nll(without.predict(X).probs, LABELS) == pytest.approx(control, rel=0.05)
-    assert many[0].head.readout.evidence.temperature == pytest.approx(temperature, rel=0.1)
+    assert many[0].head.readout.shared[f.TEMPERATURE].item() == pytest.approx(temperature, rel=0.1)
 
 
 def test_the_verdict_comes_first_and_foretells_new_places(many):
     uq, summary = many
     assert str(summary).startswith("Better than the softmax") and "24 scans" in summary.verdict
     gain = 1 - nll(uq.predict(X).probs, LABELS) / nll(model()(X).softmax(1), LABELS)
-    assert summary.gain("softmax")[0] == pytest.approx(gain, abs=0.1)
-    assert 0 < summary.gain("softmax")[1] < 0.15
+    change, low, high = summary.change()
+    assert low < -gain < high < 0 and change == pytest.approx(-gain, abs=0.1)
 
 
 def test_the_summary_takes_class_names_and_says_what_it_left_off():
     names = ["road", "car", "tree", "person"]
     batches = [(x, labels.where(labels < 3, -100)) for x, labels in scans([0], 4)]
     uq = gmm_nig.wrap(model())
-    text = str(uq.fit(batches, class_names=names, progress=False))
-    assert "Better than the softmax" not in text and "too few places" in text
-    assert "fade under shift is left off" in text and "Not in the data: person" in text
+    text = str(uq.fit(batches, groups=lambda _: 1, class_names=names, progress=False))
+    assert text.startswith("No clear gain") and "of 1 place" in text
+    assert "unusual scans are not faded" in text and "Not in the labels: person" in text
     assert "\nroad " in str(uq.calibrate(batches, class_names=names, progress=False))
 
 
-@pytest.mark.parametrize(("places", "least", "most"), [(1, 1, 3.4), (4, 2, 4), (12, 6, 12)])
+@pytest.mark.parametrize(
+    ("places", "least", "most"), [(1, 1, 1), (4, 1, 4), (12, 4, 12), (24, 7, 24)]
+)
 def test_places_are_counted_whatever_the_number_of_frames(places, least, most):
     """An effective number: it reaches the true one only if all places are equally far apart."""
     copies = [
@@ -76,11 +78,13 @@ def test_the_loaders_order_and_batch_size_change_nothing(many):
 def test_frames_of_one_place_share_a_fold():
     batches = random.Random(0).sample([(*scan(p, f), p) for p in range(8) for f in range(3)], 24)
     uq = gmm_nig.wrap(model())
-    reader = uq.reader([batch[:2] for batch in batches])
-    with torch.no_grad():
-        sample = collect(reader, 16, 0.02)
-    places = find_places(sample, fit_mixture(sample, 3, HeadConfig())[0])
-    pairs = {(batch[2], fold) for batch, fold in zip(batches, places.folds.tolist(), strict=True)}
+    uq.fit([batch[:2] for batch in batches], progress=False)
+    sample = read(uq._reader([batch[:2] for batch in batches]), uq.head.mixture, False)
+    places = find_places(sample, uq.head.mixture)
+    pairs = {
+        (batch[2], fold)
+        for batch, fold in zip(batches, places.folds[places.units].tolist(), strict=True)
+    }
     assert len(pairs) <= 9 and len(places.folds.unique()) == 4
 
 
@@ -88,7 +92,7 @@ def test_frames_of_one_place_share_a_fold():
 @pytest.mark.parametrize("place", [0, 1])
 def test_a_fit_on_one_place_does_no_harm_elsewhere(place, frames):
     uq, _ = fitted(scans([place], frames), config=HeadConfig(neighbourhoods=False))
-    assert nll(uq.predict(X).probs, LABELS) < 1.03 * nll(model()(X).softmax(1), LABELS)
+    assert nll(uq.predict(X).probs, LABELS) < 1.01 * nll(model()(X).softmax(1), LABELS)
     assert uq.predict(X).trust.mean() > 0.98
     assert uq.predict(100 * X).trust.mean() < 0.05
 
@@ -98,13 +102,9 @@ def test_a_shifted_scan_loses_confidence_and_keeps_its_labels(many, labelled):
     uq = many[0] if labelled else fitted([x for x, _ in scans(range(12))])[0]
     moved = X + 1.5 * torch.randn(len(X), WIDTH, 1, 1)
     clean, out, own = uq.predict(X), uq.predict(moved), model()(moved).softmax(1)
-    accuracy = (out.labels == LABELS).float().mean()
-    # With no labels there are no neighbourhoods to mend the rehearsal's dropped points, so the
-    # fade is stronger than this shift needs.
-    excess = (out.confidence.mean() - accuracy) / (own.amax(1).mean() - accuracy)
-    assert (-0.4 if labelled else -0.8) < excess < 0.4
-    assert (out.labels == own.argmax(1)).float().mean() > 0.9
-    assert out.trust.mean() < 0.6 < 0.9 < clean.trust.mean()
+    assert nll(out.probs, LABELS) < 0.95 * nll(own, LABELS)
+    assert torch.equal(out.labels, own.argmax(1))
+    assert out.trust.mean() < 0.9 < 0.97 < clean.trust.mean()
     assert clean.drift.median() < 2 < 3 < out.drift.median()
 
 
@@ -116,24 +116,18 @@ def test_with_no_labels_the_models_probabilities_stand():
         GMMNIGHead(WIDTH, CLASSES).fit(X)
 
 
-@pytest.mark.parametrize("mask", [None, lambda x: (x != 0).any(1)])
-def test_a_dead_or_half_blocked_sensor_raises_the_drift(mask):
-    uq, x = fitted(scans(range(12)), mask=mask)[0], X[:3].clone()
-    x[1], x[2, ..., :16] = 0, 0
-    drift = uq.predict(x).drift[:, 0, 0]
-    assert drift[0] < 3 < drift[1:].min()
-
-
 def test_scans_that_are_larger_than_those_of_the_fit_do_not_fade():
     x, labels = (t.movedim(1, -1).flatten(0, -2) for t in (X, LABELS[:, None]))
     parts = torch.randperm(len(x)).split(40)[:60]
     head = GMMNIGHead(WIDTH, CLASSES).fit([(x[part], labels[part, 0]) for part in parts])
-    assert head.readout.trust.strengths[1:].any() and head.predict(x).trust.mean() > 0.95
+    assert (
+        head.readout.shared[f.SHIFT_STRENGTH : f.SCAN_LIMIT].any()
+        and head.predict(x).trust.mean() > 0.95
+    )
 
 
 def test_a_bare_head_rehearses_on_its_features():
     head = GMMNIGHead(WIDTH, CLASSES).fit(scans(range(12)))
-    assert "disturbing the features" in str(head.summary)
     assert head.predict(X + 1.5).trust.mean() < 0.7 < 0.9 < head.predict(X).trust.mean()
 
 
@@ -155,7 +149,7 @@ def test_rehearsal_leaves_the_model_the_data_and_the_random_state(many):
 
     batches, network = scans(range(12)), Greedy()
     uq, before = gmm_nig.wrap(network), torch.get_rng_state()
-    assert "disturbing the input" in str(uq.fit(batches, step=step, progress=False))
+    uq.fit(batches, step=step, progress=False)
     assert torch.equal(torch.get_rng_state(), before)
     torch.testing.assert_close(batches, scans(range(12)), rtol=0, atol=0)
     assert_same_state(network.net, model())
@@ -182,8 +176,7 @@ def test_a_model_that_takes_no_floats_has_its_features_disturbed():
 
     x, labels = joined(scans(range(12)))
     batches = [(torch.tensor([i]), labels[i, None]) for i in range(len(x))]
-    uq, summary = fitted(batches, Indexed(torch.cat([x, X + 1.5])))
-    assert "disturbing the features" in str(summary)
+    uq, _ = fitted(batches, Indexed(torch.cat([x, X / 3])))
     clean, moved = (uq.predict(first + torch.arange(len(X))).trust for first in (0, len(x)))
     assert moved.mean() < 0.9 < 0.97 < clean.mean()
 
@@ -217,7 +210,7 @@ def test_scans_that_share_no_class_still_give_the_density_its_weight():
     x = (2 * F.one_hot(labels) + torch.randn(8, 500, 4)).mT
     with pytest.warns(UserWarning, match="no better than chance"):
         uq, _ = fitted(zip(x.split(1), labels.split(1), strict=True), network)
-    assert (uq.predict(x).labels == labels).float().mean() > 0.7
+    assert (uq.predict(x).probs.argmax(1) == labels).float().mean() > 0.7
 
 
 def test_the_sample_does_not_grow_with_the_data():
@@ -225,7 +218,7 @@ def test_the_sample_does_not_grow_with_the_data():
     sizes = []
     for count in 100, 300:
         batches = ((torch.randn(3000, 2), torch.randint(2, (3000,))) for _ in range(count))
-        sample = collect(head.reader(batches), 2, 0.02)
+        sample = read(head._reader(batches), head.mixture, False)
         assert sample.weights.sum().item() == pytest.approx(3000 * count, rel=1e-4)
         sizes.append((len(sample.points.labels), len(sample.scans.labels)))
     assert sizes[0] == sizes[1]

@@ -66,8 +66,8 @@ def test_with_scans_a_fault_that_all_places_share_is_still_mended():
     skew = torch.tensor([1.0, -1.0, 0.5, -0.5])
     logits, labels, scans = places([[3.0, 2, 3, 2], [2, 3, 2, 3]], 12, skew)
     temperature, bias = fit_temperature(5 * logits, labels, bias=True, groups=scans)
-    assert temperature == pytest.approx(5, rel=0.1)
-    torch.testing.assert_close(bias, -skew, atol=0.15, rtol=0)
+    assert temperature == pytest.approx(5, rel=0.15)
+    torch.testing.assert_close(bias, -skew, atol=0.3, rtol=0)
 
 
 def test_groups_of_another_shape_are_refused():

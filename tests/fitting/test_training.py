@@ -9,8 +9,9 @@ from toys import blobs
 
 import gmm_nig
 from gmm_nig import PUBLISHED, GMMNIGHead, HeadConfig, discriminative_loss
-from gmm_nig.fitting.online import OnlineWeights
-from gmm_nig.readout import Terms
+from gmm_nig.fitting.training import OnlineWeights
+from gmm_nig.readout import BASE
+from gmm_nig.saving.state import TRAINED
 from gmm_nig.support.collectives import Ranks
 
 
@@ -59,7 +60,7 @@ def test_a_bare_head_trains_as_a_replaced_classifier_does():
     head.linear.layer.load_state_dict(
         {"weight": bare[-1].weight.flatten(1), "bias": bare[-1].bias}
     )
-    head.status.set(trained=1)  # as after its first backward pass
+    head._end_calibration(TRAINED)  # as after its first backward pass
     bare[-1], uq = nn.Identity(), gmm_nig.replace_classifier(model)
     torch.manual_seed(1)
     train(model, lambda _, labels: uq.loss(labels), 3)
@@ -74,7 +75,7 @@ def test_the_discriminative_gradient_takes_the_linear_term_alone():
     torch.manual_seed(0)
     head = GMMNIGHead(3, 3, config=HeadConfig(generative_weight=0))
     head.loss(*blocks()).backward()
-    head.readout.evidence.base.fill_(1)
+    head.readout.shared[BASE] = 1
     x, labels = blocks()
     logits = head.linear.layer(x.requires_grad_().movedim(1, -1)).movedim(-1, 1)
     expected = torch.autograd.grad(discriminative_loss(logits, labels), x)
@@ -97,7 +98,7 @@ def test_a_head_that_was_only_trained_beats_its_own_logits(joint):
     uq = gmm_nig.replace_classifier(model)
     train(model, (lambda _, labels: uq.loss(labels)) if joint else updating(uq), 30)
     images, labels = blocks(8)
-    own, ours = uq.observe(images).logits, uq.predict(images).logits()
+    own, ours = uq._observe(images).logits, uq.predict(images).logits()
     assert F.cross_entropy(ours, labels) < 0.8 * F.cross_entropy(own, labels)
 
 
@@ -105,18 +106,17 @@ def test_terms_that_are_switched_off_get_no_weight():
     head = GMMNIGHead(3, 3, config=HeadConfig(neighbourhoods=False))
     for _ in range(4):
         head.loss(*blocks())
-    assert not head.readout.evidence.base[2:].any()
+    assert not head.readout.shared[BASE][2:].any()
 
 
 def test_online_weights_find_those_that_drew_the_labels():
     torch.manual_seed(0)
     online, ranks = OnlineWeights(), Ranks.of(False, torch.device("cpu"))
-    truth, real = torch.tensor([0.7, 0.3, 0.5, 0.0, 0.2]), torch.ones(4096, dtype=torch.bool)
+    truth = torch.tensor([0.7, 0.3, 0.5, 0.0, 0.2])
     for _ in range(40):
         x = torch.randn(4096, 5, 4)
         labels = (truth @ x).softmax(1).multinomial(1)[:, 0]
-        terms = Terms(x, x[:, 1], x, real, x[:, 0], x[:, 2:])
-        weights = online(terms, labels, real[:4], torch.ones(5), ranks)
+        weights = online(x, labels, torch.ones(4, dtype=torch.bool), ranks)
     torch.testing.assert_close(weights, truth, atol=0.05, rtol=0)
 
 

@@ -4,22 +4,35 @@ import pytest
 import torch
 
 from gmm_nig import GMMNIGHead
-from gmm_nig.kernels import Components, Mixture, backends, reference
+from gmm_nig import formulas as f
+from gmm_nig.kernels import Components, Mixture, backends, plain
+from gmm_nig.kernels.trials import busy_weights
 
 # Triton reads this when it is imported, so test_triton.py runs these tests in another process.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = ["numba", "torch", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
+class Everything(set):
+    def __contains__(self, _):
+        return True
+
+
+@pytest.fixture
+def no_trials(monkeypatch):
+    monkeypatch.setattr(backends, "proven", Everything())
+
+
 @pytest.fixture(params=["triton"] if INTERPRETED else BACKENDS)
 def device(request, monkeypatch):
     """Runs a test once on each backend, and gives the device for its tensors."""
     if request.param == "torch":
-        monkeypatch.setattr(backends, "_fused", lambda _: reference)
+        monkeypatch.setitem(backends.chosen, torch.device("cpu"), plain)
     if request.param == "triton":
         from gmm_nig.kernels import gpu
 
-        monkeypatch.setattr(backends, "_fused", lambda _: gpu)
+        monkeypatch.setitem(backends.chosen, torch.device("cpu"), gpu)
+        request.getfixturevalue("no_trials")  # the interpreter is slow
         monkeypatch.setattr(gpu.launch, "_MAX_PROGRAMS", 2)  # so that scratch is used again
     return "cuda" if request.param == "cuda" else "cpu"
 
@@ -45,7 +58,7 @@ def make_mixture():
 
 @pytest.fixture
 def make_head():
-    def make(width=8, classes=6, components=2, shortlist=None, unknown=(), device="cpu"):
+    def make(width=8, classes=6, components=2, shortlist=0, unknown=(), device="cpu"):
         """Every weight counts, and ordinary scans fall on both sides of the gate and the limits.
 
         Class 0 is ignored where there are more than two, and the unknown have no statistics.
@@ -57,17 +70,12 @@ def make_head():
             labels[labels == label] = head.ignore_index
         head.update(features, labels, host_logits=torch.randn(len(labels), classes))
         readout = head.eval().readout
-        evidence, trust = readout.evidence, readout.trust
-        for buffer in *evidence.buffers(), *readout.novelty.buffers(), trust.prior:
-            buffer.uniform_(0.1, 0.6)
-        evidence.correction.normal_(0, 0.1)
-        trust.center.normal_(0, 0.3)
-        trust.validated.fill_(0.06)
-        trust.limits.copy_(torch.tensor([0.5, 0.1]))
-        trust.strengths.copy_(torch.tensor([0.5, 3.0, 0.3, 0.4]))
-        trust.usual.copy_(torch.tensor([-3.0, -0.5, -5.0]))
-        trust.far.fill_(1.0)
-        readout.shortlist = shortlist or classes
+        busy = busy_weights(classes, head.mixture.width, torch.randn)
+        for name in "shared", "classwise", "correction", "residual":
+            getattr(readout, name).copy_(getattr(busy, name))
+        readout.classwise[:, f.LABEL_OFFSET] -= 1e30 * ~readout.valid
+        readout.restrict(head.mixture.present, True)
+        head.status.set(shortlist=shortlist)
         return head.to(device)
 
     return make

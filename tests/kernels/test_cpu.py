@@ -14,9 +14,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from gmm_nig.kernels import class_log_density, cpu, reference
+from gmm_nig.kernels import class_log_density, cpu, plain
 from gmm_nig.kernels import threads as launcher
-from gmm_nig.support.layout import Layout
 
 
 @pytest.fixture
@@ -75,12 +74,11 @@ def test_concurrent_callers_get_the_single_threaded_result(make_mixture, threads
 @pytest.mark.parametrize("placed", [False, True])
 def test_threads_share_a_prediction(make_head, threads, placed):
     head, features = make_head(shortlist=3), torch.randn(3, 8, 30, 99)
-    layout = Layout.of(features, coords=features[:, :3] if placed else None)
-    inputs = features, torch.randn(3, 6, 30, 99), layout
+    logits, coords = torch.randn(3, 6, 30, 99), features[:, :3] if placed else None
     threads(1)
-    want = head.predict(*inputs)
+    want = head.predict(features, logits, coords=coords)
     threads(3)
-    assert_close(head.predict(*inputs), want)
+    assert_close(head.predict(features, logits, coords=coords), want)
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
@@ -117,7 +115,7 @@ def test_forked_workers_after_the_parent_has_run(make_mixture, threads, count):
     assert_close(list(loader), want, rtol=0, atol=0)
 
 
-def test_the_reference_works_in_pieces_that_do_not_grow(make_mixture):
+def test_plain_torch_works_in_pieces_that_do_not_grow(make_mixture):
     mixture = make_mixture(64, 64, 19, 5)
 
     class Largest(TorchDispatchMode):
@@ -132,8 +130,8 @@ def test_the_reference_works_in_pieces_that_do_not_grow(make_mixture):
     for batch, size in (1, 1000), (500, 2):
         features, out = torch.randn(batch, 64, size), torch.empty(batch, 19, size)
         with Largest() as largest:
-            reference.forward(features, mixture, out)
-            reference.backward(features, mixture, out, torch.empty_like(features))
+            plain.forward(features, mixture, out)
+            plain.backward(features, mixture, out, torch.empty_like(features))
         assert 0 < largest.size <= 2**19  # Of 6 million terms.
 
 

@@ -159,7 +159,7 @@ def test_wrong_shapes_are_refused(make_mixture):
     mixture = make_mixture()
     with pytest.raises(ValueError, match=r"\(N, 8\).*received \(2, 5, 8\)"):
         class_log_density(torch.randn(2, 5, 8), mixture)
-    with pytest.raises(ValueError, match=r"\(N, D\), received \(8,\)"):
+    with pytest.raises(ValueError, match=r"\(N, 8\).*received \(8,\)"):
         log_density(torch.randn(8), mixture.components)
     with pytest.raises(ValueError, match="for 4 classes"):
         class_log_density(torch.randn(2, 8), mixture._replace(num_classes=4))

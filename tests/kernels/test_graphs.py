@@ -7,7 +7,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gmm_nig.kernels import Components, Mixture, class_log_density, ops
-from gmm_nig.support.layout import Layout
 
 NAMES = ("center", "matrix", *Components._fields)
 
@@ -89,12 +88,13 @@ def test_prediction_compiles_whole(make_head):
     head = make_head(shortlist=3)
 
     def run(features, logits):
-        layout = Layout.of(features, coords=features[:, :3], mask=features[:, 0] > -1)
-        return tuple(head.readout(head.mixture, features, logits, layout))
+        return tuple(
+            head.predict(features, logits, coords=features[:, :3], mask=features[:, 0] > -1)
+        )
 
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for points in 50, 7:
+        for points in 50, 9:
             inputs = torch.randn(2, 8, points), torch.randn(2, 6, points)
             assert_close(compiled(*inputs), run(*inputs), rtol=0, atol=0)
 

@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 from gmm_nig import GMMNIGHead
-from gmm_nig.support.layout import Layout
 
 cuda = pytest.mark.cuda
 
@@ -47,7 +46,9 @@ def test_triton_is_the_default():
     pytest.importorskip("triton")
     from gmm_nig.kernels import backends, gpu
 
-    assert backends.of(torch.empty(1, device="cuda")) is gpu
+    features, labels = scans()
+    step(GMMNIGHead(16, 5).cuda().fit(features, labels), features, labels)
+    assert backends.chosen[features.device] is gpu
 
 
 @cuda
@@ -99,8 +100,8 @@ def test_whole_scans_replay_from_a_cuda_graph_as_on_the_cpu(make_head, placed, c
     twin = copy.deepcopy(head).cuda()
 
     def predict(head, x):
-        layout = Layout.of(x, coords=4 * x[:, :3] if placed else None, mask=x[:, 3] > -1)
-        return head.predict(x[:, :64], 3 * x[:, 64:], layout)
+        where = {"coords": 4 * x[:, :3] if placed else None, "mask": x[:, 3] > -1}
+        return head.predict(x[:, :64], 3 * x[:, 64:], **where)
 
     first, second = torch.randn(2, 2, 64 + classes, 64, 1024)
     given, graph = first.cuda(), torch.cuda.CUDAGraph()
@@ -119,10 +120,9 @@ def test_whole_scans_replay_from_a_cuda_graph_as_on_the_cpu(make_head, placed, c
 def test_deterministic_algorithms_repeat_to_the_bit(make_head, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     head, x = make_head(device="cuda"), torch.randn(100_000, 8, device="cuda")
-    inputs = x, x[:, :6], Layout.of(x, coords=x[:, :3])
     torch.use_deterministic_algorithms(True)
     try:
-        assert_close(head.predict(*inputs), head.predict(*inputs), rtol=0, atol=0)
+        assert_close(*(head.predict(x, x[:, :6], coords=x[:, :3]) for _ in "ab"), rtol=0, atol=0)
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -133,9 +133,9 @@ def test_more_than_two_billion_features():
     if torch.cuda.mem_get_info()[0] < 12e9:
         pytest.skip("needs 12 GB on the card")
     features, labels = scans(64)
-    head = GMMNIGHead(64, 5).cuda().fit(features, labels).eval()
+    real = torch.arange(points, device="cuda") >= points - 2000
+    head = GMMNIGHead(64, 5).cuda().fit(features, labels, mask=real[-2000:]).eval()
     many = torch.zeros(points, 64, dtype=torch.float16, device="cuda")
     many[-2000:] = features
-    layout = Layout.of(many, mask=torch.arange(points, device="cuda") >= points - 2000)
-    got = head.predict(many, None, layout).probs[-2000:]
-    assert_close(got, head.predict(features.half()).probs, rtol=1e-4, atol=1e-5)
+    got, want = head.predict(many, mask=real), head.predict(features.half(), mask=real[-2000:])
+    assert_close(got.probs[-2000:], want.probs, rtol=1e-4, atol=1e-5)

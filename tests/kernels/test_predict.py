@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gmm_nig.readout.terms import surroundings_at
-from gmm_nig.support.layout import Layout
+from gmm_nig import Prediction, kernels
+from gmm_nig import formulas as f
+from gmm_nig.kernels.plain import readout as steps
+from gmm_nig.support.layout import Layout, Pass
 
 SHAPES = {
     "list": (150,),
@@ -36,14 +38,17 @@ def scene(head, kind, masked=True):
     return features, logits, Layout.of(features, **where)
 
 
-def run(head, features, logits, layout):
-    return head.readout(head.mixture, features, logits, layout)
+def fitted(head):
+    return head.mixture.density(), head.readout.weights(head.mixture), head.status.shortlist
+
+
+def run(head, *observed):
+    return Prediction(*kernels.predict(Pass(*observed), *fitted(head)))
 
 
 def check(head, features, logits, layout):
     got = run(head, features, logits, layout)
-    exact = None if logits is None else logits.double()
-    want = head.readout.unfused(head.mixture, features.double(), exact, layout)
+    want = run(head, features.double(), None if logits is None else logits.double(), layout)
     assert torch.equal(got.labels, want.labels)
     for name in got._fields[1:]:
         ours, theirs = getattr(got, name), getattr(want, name).float()
@@ -52,7 +57,7 @@ def check(head, features, logits, layout):
 
 
 @pytest.mark.parametrize("kind", SHAPES)
-@pytest.mark.parametrize(("shortlist", "unknown"), [(None, ()), (3, (2,))])
+@pytest.mark.parametrize(("shortlist", "unknown"), [(0, ()), (3, (2,))])
 def test_equals_the_definition(device, make_head, kind, shortlist, unknown):
     head = make_head(shortlist=shortlist, unknown=unknown, device=device)
     check(head, *scene(head, kind))
@@ -72,8 +77,12 @@ def test_sizes(device, make_head, width, classes, components, modelled):
 def test_the_gate_shut_half_open_and_open(device, make_head, validated):
     head = make_head(device=device)
     features, logits, layout = scene(head, "list")
-    shift = head.readout.read(head.mixture, features, logits, layout).signs.shift
-    head.readout.trust.validated.copy_(validated * shift[0])
+    terms, weights = (
+        kernels.terms_of(Pass(features, logits, layout), *fitted(head)),
+        fitted(head)[1],
+    )
+    scans = steps.scan_sums(terms, weights, layout).statistics(weights.shared, weights.residual)
+    weights.shared[f.VALIDATED] = validated * scans.shift.item()
     check(head, features, logits, layout)
     check(head, features, None, layout)
 
@@ -82,22 +91,38 @@ def test_the_gate_shut_half_open_and_open(device, make_head, validated):
 @pytest.mark.parametrize("kept", [None, "density", "first scale", "correction", "novelty"])
 def test_terms_of_no_weight(device, make_head, kind, kept):
     head = make_head(shortlist=3, device=device)
-    evidence, novelty = head.readout.evidence, head.readout.novelty
+    w, v = head.readout.shared, head.readout.classwise.T
     parts = {
-        "density": evidence.density_weight,
-        "first scale": evidence.context_weight[0],
-        "correction": evidence.correction,
-        "novelty": novelty.weights[1:],
+        "density": v[f.DENSITY],
+        "first scale": w[f.CONTEXT],
+        "correction": head.readout.correction,
+        "novelty": w[f.ENERGY_WEIGHT : f.CONTRAST_WEIGHT + 1],
     }
-    others = evidence.context_weight[1:], evidence.base[1:], head.readout.trust.strengths
+    others = w[f.CONTEXT + 1 : f.CONTEXT + 3], w[f.BASE_DENSITY : f.BASE_CONTEXT + 3]
     for part in *others, *(part for name, part in parts.items() if name != kept):
         part.zero_()
-    head.readout.trust.validated.fill_(100)
+    w[f.POINT_STRENGTH : f.SCAN_LIMIT], w[f.VALIDATED] = 0, 100
     check(head, *scene(head, kind))
 
 
+@pytest.mark.parametrize("unknown", [(), (2,)])
+def test_kept_labels_are_the_models(device, make_head, unknown):
+    head = make_head(shortlist=3, unknown=unknown, device=device)
+    head.readout.shared[f.KEEP_LABELS] = 1
+    head.readout.classwise[1:, f.LABEL_OFFSET] = 0
+    features, logits, layout = scene(head, "voxels", masked=False)
+    assert torch.equal(check(head, features, logits, layout).labels, 1 + logits[:, 1:].argmax(1))
+
+
+@pytest.mark.parametrize("classes", [6, 40])
+def test_equal_logits_at_the_shortlists_edge_go_to_the_first_class(device, make_head, classes):
+    head = make_head(classes=classes, shortlist=4, device=device)
+    features, logits, layout = scene(head, "list")
+    check(head, features, (logits / 3).round().bfloat16(), layout)
+
+
 @pytest.mark.parametrize("kind", ["list", "voxels", "image"])
-@pytest.mark.parametrize("shortlist", [None, 3])
+@pytest.mark.parametrize("shortlist", [0, 3])
 def test_far_and_bad_points(device, make_head, kind, shortlist):
     head = make_head(shortlist=shortlist, unknown=[2], device=device)
     features, logits, layout = scene(head, kind, masked=False)
@@ -133,10 +158,10 @@ def test_batching_and_masked_padding_change_nothing(device, make_head):
     features, logits, layout = scene(head, "voxels")
     together = run(head, features, logits, layout)
     own = (layout.scans == 1) & layout.mask
-    alone = run(
+    apart = run(
         head, features[own], logits[own], Layout.of(features[own], coords=layout.coords[own])
     )
-    assert_close(list(alone), [field[own] for field in together], rtol=1e-4, atol=1e-5)
+    assert_close(list(apart), [field[own] for field in together], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(0,), (2, 0), (1,)])
@@ -158,9 +183,9 @@ def test_every_change_to_the_head_is_noticed(device, make_head):
     head, other = make_head(device=device), make_head(device=device)
     inputs = scene(head, "list")
     changes = [
-        lambda: head.readout.evidence.bias.normal_(),
+        lambda: head.readout.classwise[:, f.BIAS].normal_(),
         lambda: head.mixture.loc.data.add_(0.3),
-        lambda: setattr(head.readout, "trust", copy.deepcopy(other.readout.trust)),
+        lambda: setattr(head, "readout", copy.deepcopy(other.readout)),
         lambda: head.load_state_dict(other.state_dict()),
     ]
     before = check(head, *inputs)
@@ -174,18 +199,19 @@ def test_every_change_to_the_head_is_noticed(device, make_head):
 def test_the_shortlist_moves_no_more_than_the_mass_outside_it(make_head):
     head = make_head(classes=12)
     features, logits, layout = scene(head, "list", masked=False)
-    head.readout.trust.validated.fill_(100)
-    head.readout.evidence.density_weight.fill_(0.5)
-    whole = head.readout.read(head.mixture, features, logits, layout)
-    head.readout.shortlist = 4
-    short = head.readout.read(head.mixture, features, logits, layout)
-    listed = whole.terms.model.topk(4).indices
-    gaps = (short.log_q - whole.log_q).gather(1, listed)
+    mixture, weights, _ = fitted(head)
+    weights.classwise[:, f.DENSITY] = 0.5
+    whole, short = (
+        kernels.terms_of(Pass(features, logits, layout), mixture, weights, size) for size in (0, 4)
+    )
+    a, b = (steps.evidence(terms, weights, torch.ones(())) for terms in (whole, short))
+    listed = whole.model.topk(4).indices
+    gaps = (b - a).gather(1, listed)
     assert_close(gaps, gaps[:, :1].expand_as(gaps))  # The odds within it stay.
-    outside = 1 - torch.minimum(*(r.log_q.exp().gather(1, listed).sum(1) for r in (short, whole)))
-    moved = (short.log_q.exp() - whole.log_q.exp()).abs().sum(1) / 2
+    outside = 1 - torch.minimum(*(log_q.exp().gather(1, listed).sum(1) for log_q in (a, b)))
+    moved = (b.exp() - a.exp()).abs().sum(1) / 2
     assert moved.max() > 0.01 and (moved <= outside + 1e-6).all()
-    assert (short.terms.surprise >= whole.terms.surprise).all()
+    assert (short.surprise >= whole.surprise).all()
 
 
 def test_gradients_take_the_definition(make_head):
@@ -198,14 +224,12 @@ def test_gradients_take_the_definition(make_head):
 @pytest.mark.parametrize("kind", [kind for kind in SHAPES if kind not in ("list", "tokens")])
 def test_the_surroundings_of_some_points(device, make_head, kind):
     head = make_head(device=device)
-    _, logits, layout = scene(head, kind)
-    logits.movedim(1, -1)[0].flatten()[:1].fill_(torch.nan)
-    index = layout.mask.nonzero()[1::3, 0]
-    got, want = (
-        surroundings_at(values, head.readout.valid, layout.mask, layout, index)
-        for values in (logits, logits.double())
-    )
-    assert_close(got, want, rtol=1e-5, atol=1e-5)
+    features, logits, layout = scene(head, kind)
+    index, cells = layout.mask.nonzero()[1::3, 0], steps.cells_of(fitted(head)[1])
+    terms = kernels.terms_of(Pass(features.double(), logits.double(), layout), *fitted(head))
+    got = kernels.means_at(logits, head.readout.valid, index, layout, cells).double()
+    assert_close(got[..., :-1], torch.stack(terms.around, 1)[index], rtol=1e-5, atol=1e-5)
+    assert_close(got[:, 1, -1:], terms.energy[index], rtol=1e-5, atol=1e-5)
 
 
 def test_wrong_shapes_are_refused(make_head):
@@ -215,7 +239,9 @@ def test_wrong_shapes_are_refused(make_head):
         run(head, features, logits[1:], layout)
     with pytest.raises(ValueError, match=r"coords of shape \(200, 3\)"):
         run(head, features, logits, layout._replace(coords=layout.coords[1:]))
-    with pytest.raises(ValueError, match="scans from 0 to 2, received 1 to 3"):
+    with pytest.raises(IndexError, match="scans from 0 to 2, received 1 to 3"):
         run(head, features, logits, layout._replace(scans=layout.scans + 1))
     with pytest.raises(ValueError, match="readout for 6 classes"):
-        make_head(classes=7).readout(head.mixture, features, logits, layout)
+        kernels.predict(
+            Pass(features, logits, layout), fitted(head)[0], *fitted(make_head(classes=7))[1:]
+        )

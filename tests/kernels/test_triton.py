@@ -1,6 +1,5 @@
 """The GPU kernels without a GPU: run in Triton's interpreter, and compiled for two cards."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -10,9 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gmm_nig.kernels import backends, class_log_density, reference
-from gmm_nig.readout.terms import surroundings_at
-from gmm_nig.support.layout import Layout
+from gmm_nig.kernels import backends, class_log_density
 
 triton = pytest.importorskip("triton")
 
@@ -29,8 +26,8 @@ INTERPRETED = {
         "test_equals_the_definition[triton-3-unknown1-mixed scans]",
         "test_sizes[triton-1-2-1-False]",
         "test_sizes[triton-13-40-2-True]",
-        "test_far_and_bad_points[triton-None-image]",
-        "test_the_surroundings_of_some_points[triton-volume]",
+        "test_far_and_bad_points[triton-0-image]",
+        "test_equal_logits_at_the_shortlists_edge_go_to_the_first_class[triton-6]",
     ],
 }
 
@@ -48,7 +45,7 @@ def test_in_the_interpreter():
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(monkeypatch, no_trials):
     """card(capability) makes every launch compile for that card, and returns the results."""
     from gmm_nig.kernels import gpu
 
@@ -66,7 +63,7 @@ def card(monkeypatch):
 
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-        monkeypatch.setattr(backends, "_fused", lambda _: gpu)
+        monkeypatch.setitem(backends.chosen, torch.device("cpu"), gpu)
         return built
 
     return pretend
@@ -81,47 +78,15 @@ def assert_built(built, capability, names):
 
 def test_images_compile_for_sm_80(make_head, card):
     head, features = make_head(), torch.randn(2, 8, 5, 7, dtype=torch.bfloat16)
-    logits, layout, built = features[:, :6], Layout.of(features), card(80)
-    head.predict(features, logits, layout)
-    real = torch.ones(70, dtype=torch.bool)
-    surroundings_at(logits, head.readout.valid, real, layout, torch.arange(3))
+    built = card(80)
+    head.predict(features, features[:, :6])
     class_log_density(features.requires_grad_(), head.mixture.density()).sum().backward()
-    windows = "sum_windows sum_windows"
-    assert_built(
-        built, 80, f"measure judge {windows} finish softmax_rows {windows} forward backward"
-    )
+    assert_built(built, 80, "measure judge sum_windows sum_windows finish forward backward")
 
 
 def test_points_with_a_shortlist_compile_for_sm_90(make_head, card):
     head, features = make_head(17, 40, shortlist=4), torch.randn(70, 17)
-    layout = Layout.of(features, torch.arange(70) % 2, features[:, :3], features[:, 0] > 0)
+    where = {"scans": torch.arange(70) % 2, "coords": features[:, :3], "mask": features[:, 0] > 0}
     built = card(90)
-    backends.of(features).probe(features.device)
-    head.predict(features, torch.randn(70, 40), layout)
-    assert_built(built, 90, "_touch measure judge sum_voxels finish")
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """The choice of a backend, made afresh, on a machine that seems to have a card."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    return functools.cache(backends._fused.__wrapped__)
-
-
-def test_a_failed_first_launch_leaves_the_card_to_torch_with_one_warning(choose, monkeypatch):
-    def refuse(_):
-        raise RuntimeError("Failed to find C compiler.")
-
-    monkeypatch.setattr("gmm_nig.kernels.gpu.probe", refuse)
-    with pytest.warns(UserWarning, match="plain torch.*Failed to find C compiler") as caught:
-        assert choose(torch.device("cuda:0")) is choose(torch.device("cuda:0")) is reference
-    assert len(caught) == 1
-
-
-def test_the_environment_turns_kernels_off(choose, monkeypatch):
-    from gmm_nig.kernels import gpu
-
-    monkeypatch.setattr(gpu, "probe", lambda _: None)
-    assert choose(torch.device("cuda:0")) is gpu
-    monkeypatch.setenv("GMM_NIG_KERNELS", "0")
-    assert choose(torch.device("cuda:1")) is choose(torch.device("cpu")) is reference
+    head.predict(features, torch.randn(70, 40), **where)
+    assert_built(built, 90, "measure judge sum_voxels finish")

@@ -212,7 +212,7 @@ def test_our_methods_get_metres_and_pass_over_empty_pixels(workspace, tiny, stre
     workspace.train([config])
     model, points = workspace.finish(config).method, find_scans(streets, "08")[0].points()
     view = project(points, tiny.sensor)
-    layout, out = model.uq.observe(view.image[None]).layout, model.predict(view.image[None])
+    layout, out = model.uq._observe(view.image[None]).layout, model.predict(view.image[None])
     assert 0 < layout.mask.sum() == len(view.pixel.unique()) < len(layout.mask)
     assert (layout.coords[layout.mask][:200, None] - points[:, :3]).norm(dim=2).amin(
         1

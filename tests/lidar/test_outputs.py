@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 from sklearn import metrics
+from toys import unresolved
 
+from gmm_nig import formulas as f
 from gmm_nig.lidar import tables
 from gmm_nig.lidar.datasets import SEMANTICKITTI, find_scans
 from gmm_nig.lidar.evaluation import assess, evaluate
@@ -52,7 +54,8 @@ def test_scores_against_scikit_learn(segmenter, streets):
     assert result["miou"] == pytest.approx(iou.mean())
     assert result["miou_present"] == pytest.approx(iou[truth.unique() - 1].mean())
     exact = metrics.roc_auc_score(labels != truth, -confidence)
-    assert result["auroc"] == pytest.approx(exact, abs=1e-3)  # ours comes from a histogram
+    bound = unresolved(confidence.logit(1e-7), labels != truth, 0.001)
+    assert result["auroc"] == pytest.approx(exact, abs=bound) and bound < 0.01
     own = probs[range(len(truth)), truth].numpy()
     assert result["nll"] == pytest.approx(-np.log(own).mean(), rel=1e-5)
     assert sum(band["count"] for band in result["ranges"].values()) == len(truth)
@@ -158,7 +161,7 @@ def test_names_stay_text_in_the_report(segmenter, streets, tmp_path):
     assess(segmenter, scans)[0].save(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "<h3>&lt;img src=x onerror=a()&gt; $\\oops$ {{ 7 }}/000000" in page
-    assert page.count("<img") == page.count('<img src="data:image/png') == 10
+    assert page.count("<img") == page.count('<img src="data:image/png') == 12
 
 
 @pytest.mark.parametrize("refine", [False, True])
@@ -173,8 +176,12 @@ def test_a_wrapped_model_is_shown_beside_its_own_softmax(segmenter, wrapped, str
 
 def test_points_get_their_pixels_label_trust_and_drift(wrapped, streets):
     wrapped = copy.deepcopy(wrapped)
-    trust = wrapped.method.uq.head.readout.trust
-    trust.far.fill_(0), trust.prior[0].fill_(50)  # many points fade, to the first class
+    readout = wrapped.method.uq.head.readout
+    readout.shared[f.FAR], readout.classwise[0, f.FREQUENCY] = (
+        0,
+        50,
+    )  # many fade, to the first class
+    readout.restrict(readout.classwise[:, f.PRESENT] > 0, True)
     points = find_scans(streets, "08")[0].points()
     points[0] = 0
     view, out = wrapped.project(points), wrapped.predict(points)

@@ -60,6 +60,7 @@ def test_every_metric_equals_its_reference():
     expected = rank_metrics(probs, labels, entropy(probs)) | {
         "miou": sklearn.jaccard_score(labels, guess, average="macro"),
         "iou": sklearn.jaccard_score(labels, guess, average=None),
+        "recall": sklearn.recall_score(labels, guess, average=None),
         "accuracy": sklearn.accuracy_score(labels, guess),
         "nll": sklearn.log_loss(labels, probs),
         "brier": sklearn.brier_score_loss(labels, probs),

@@ -106,3 +106,26 @@ def backbone_tensor(key, shape):
 def read(version, name):
     content = lzma.decompress((HERE / f"format{version}" / f"{name}.pt.xz").read_bytes())
     return torch.load(io.BytesIO(content), weights_only=True)
+
+
+def restored(version, name):
+    """A head, or a handle, with the state dicts that were saved."""
+    saved = read(version, name)
+    if name in HEADS:
+        head = HEADS[name]()
+        head.load_state_dict(saved["state"])
+        return head.eval()
+    model = HANDLES[name][0]().eval()
+    uq = attach(name, model)
+    model.load_state_dict(saved["model"])
+    if name.startswith("wrap"):
+        uq.load_state_dict(saved["state"])
+    return uq
+
+
+def write_run(version, method, folder):
+    stored = read(version, f"model-{method}")
+    for key, shape in stored["backbone"].items():
+        stored["saved"]["state"][key] = backbone_tensor(key, shape)
+    torch.save(stored["saved"], folder / "model.pt")
+    return stored

@@ -8,29 +8,20 @@ from released.cases import (
     HERE,
     METHODS,
     TOOL_SOURCES,
-    attach,
-    backbone_tensor,
     read,
+    restored,
+    write_run,
 )
 
 import gmm_nig
+from gmm_nig import formulas as f
 from gmm_nig.lidar.segmenter import Segmenter
 
 FIRST = [name for name in [*HEADS, *HANDLES] if (HERE / f"format1/{name}.pt.xz").exists()]
 
 
 def load(name):
-    saved = read(1, name)
-    if name in HEADS:
-        head = HEADS[name]()
-        head.load_state_dict(saved["state"])
-        return head.eval()
-    model = HANDLES[name][0]().eval()
-    uq = attach(name, model)
-    model.load_state_dict(saved["model"])
-    if name.startswith("wrap"):
-        uq.load_state_dict(saved["state"])
-    return uq
+    return restored(1, name)
 
 
 def agreement(got, expected):
@@ -70,7 +61,7 @@ def test_a_shifted_scan_is_doubted_about_as_much(name):
     out = uq.predict(expected["inputs"])
     assert agreement(out.labels, expected["labels"]) >= 0.98
     # The release allowed scans this small less for chance, and gave credit for lost confidence.
-    uq.head.readout.trust.strengths.zero_()
+    uq.head.readout.shared[f.POINT_STRENGTH : f.SCAN_LIMIT] = 0
     unfaded = uq.predict(expected["inputs"]).confidence.mean()
     share = (unfaded - out.confidence.mean()) / (unfaded - expected["confidence"].mean())
     assert 0.6 < share < 1.4
@@ -108,10 +99,7 @@ def test_novelty_meter(name):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_finished_run(method, tmp_path):
-    stored = read(1, f"model-{method}")
-    for key, shape in stored["backbone"].items():
-        stored["saved"]["state"][key] = backbone_tensor(key, shape)
-    torch.save(stored["saved"], tmp_path / "model.pt")
+    stored = write_run(1, method, tmp_path)
     expected = stored["familiar"]
     assert len(expected["labels"].unique()) >= 3
     out = Segmenter.load(tmp_path).predict(expected["inputs"])

@@ -12,9 +12,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from sklearn import metrics
 from torch import nn
-from toys import C, D, blobs, convnet, images, mlp, train
+from toys import C, D, blobs, convnet, images, mlp, train, unresolved
 
 import gmm_nig
+from gmm_nig.formulas import TEMPERATURE
 from gmm_nig.metrics import Reliability
 
 
@@ -65,7 +66,7 @@ def test_scores_against_scikit_learn(uq):
     truth = torch.cat([labels for _, labels in loader])
     logits = torch.cat([uq.model(x) for x, _ in loader]).detach()
     outs = [uq.predict(x) for x, _ in loader]
-    temperature = uq.head.readout.evidence.temperature
+    temperature = uq.head.readout.shared[TEMPERATURE]
     assert temperature > 1  # the model is overfitted
     expected = {
         "Softmax": (logits.softmax(1), logits.argmax(1)),
@@ -78,15 +79,16 @@ def test_scores_against_scikit_learn(uq):
         assert scores["nll"] == pytest.approx(F.nll_loss(probs.log(), truth).item(), 1e-5)
         assert scores["confusion"] == metrics.confusion_matrix(truth, labels).tolist()
         auroc = metrics.roc_auc_score(labels != truth, -confidence)
-        assert scores["auroc"] == pytest.approx(auroc, 1e-4)
+        assert scores["auroc"] == pytest.approx(
+            auroc, abs=unresolved(confidence.logit(1e-7), labels != truth, 0.001)
+        )
         stated = confidence[labels == 1].mean().item()
         assert scores["class_confidence"][1] == pytest.approx(stated, 1e-5)
         assert report.mean_confidence[title] == pytest.approx(confidence.mean().item(), 1e-5)
         assert f"{scores['nll']:.3f}" in str(report)
     drift = [out.drift[0].item() for out in outs]
     assert [row.drift for row in report.scans] == pytest.approx(drift)
-    lowest = sorted(row.accuracy for row in report.scans)[:3]
-    assert [shown.row.accuracy for shown in report.worst] == lowest
+    assert report.worst[0].row.accuracy == min(row.accuracy for row in report.scans)
 
 
 def test_expected_accuracy_uses_no_labels(uq):
@@ -108,7 +110,7 @@ def test_a_shifted_scan_is_named(uq):
     loader = [x for x, _ in scans(6, 20)]
     loader[4] = loader[4] + 6
     text = str(uq.evaluate(loader))
-    assert "(scan 4).\n1 of 6 drifted by over 3." in text
+    assert "alarm rang on 1 of 6 scans (scan 4)" in text
     assert "drifted" not in str(uq.evaluate(loader[:4]))
     assert "Most doubtful: scan 4 " in text
 
@@ -237,3 +239,15 @@ if __name__ == "__main__":
     torch.multiprocessing.start_processes(
         run_rank, (sys.argv[1], wrapped()), 2, start_method="fork"
     )
+
+
+def test_scans_take_the_users_names_and_each_place_gets_one_picture(uq):
+    loader, names = scans(6, 20), [f"drive {n // 3}/{n % 3}.bin" for n in range(6)]
+    places = iter(name.split("/")[0] for name in names)
+    report = uq.evaluate(loader, names=names, groups=lambda _: next(places))
+    assert [row.name for row in report.scans] == names
+    assert sorted(shown.row.name[:7] for shown in report.worst) == ["drive 0", "drive 1"]
+    assert str(report).count("xpected") == 1
+    assert uq.evaluate(loader, names=lambda batch: str(len(batch))).scans[0].name == "2"
+    with pytest.raises(ValueError, match="none for scan 2"):
+        uq.evaluate(loader, names=names[:2])

@@ -5,10 +5,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from matplotlib.colors import to_rgb
 
-from gmm_nig.report import Collector, Outcome, page
-from gmm_nig.report.collector import Answer
-from gmm_nig.report.pictures import paint
+from gmm_nig.report import page
+from gmm_nig.report.collector import Answer, Collector, Outcome
+from gmm_nig.report.pictures import legend, paint
 from gmm_nig.report.tables import markdown_table
 from gmm_nig.report.views import from_above
 from gmm_nig.support.collectives import Ranks
@@ -24,8 +25,10 @@ def made(names=("road", NAME, "car"), scans=2, labelled=True, sharpness=3.0):
             (title, Answer(probs, probs.argmax(1), probs.amax(1))) for title in collector.titles
         ]
         truth = probs.multinomial(1)[:, 0] if labelled else None
-        place = torch.arange(600).view(20, 30), torch.rand(3, 20, 30), torch.randn(600, 3)
-        collector.add(Outcome(f"<b>{index}", answers, torch.arange(600) > 9, truth, index, *place))
+        where = index, torch.arange(600).view(20, 30), torch.rand(3, 20, 30), torch.randn(600, 3)
+        collector.add(
+            Outcome(f"<b>{index}", answers, torch.arange(600) > 9, truth, index, 1, False, *where)
+        )
     return collector.report()
 
 
@@ -55,7 +58,7 @@ def test_many_classes_and_scans_stay_few_on_the_page():
 def test_a_doubtful_scan_is_not_one_dark_colour():
     (view, _) = made([f"c{c}" for c in range(20)], sharpness=0.7).worst[0].views
     shades = paint(view, {}, 20)["Ours: confidence"][1:]
-    assert view.confidence["Ours"][1:].median() < 0.2
+    assert view.shades["Ours: confidence"][1:].median() < 0.2
     assert len(np.unique(shades.reshape(-1, 3), axis=0)) > 30
     assert shades.max(-1).min() > 80
 
@@ -65,6 +68,14 @@ def test_errors_are_red_and_nothing_else_is():
     red = (paint(view, {}, 3)["Errors"] == (0xD7, 0x19, 0x1C)).all(-1)
     assert np.array_equal(red, view.truth != view.labels)
     assert red.any()
+
+
+def test_no_class_is_red_and_no_two_are_alike():
+    report = made([f"c{c}" for c in range(20)], scans=3)
+    colours = legend([view for shown in report.worst for view in shown.views], 20)
+    rgb = 255 * np.array([to_rgb(colour) for colour in colours.values()])
+    apart = np.linalg.norm(rgb[:, None] - np.vstack([rgb, [0xD7, 0x19, 0x1C]]), axis=2)
+    assert len(rgb) >= 12 and np.sort(apart, 1)[:, 1].min() > 40
 
 
 def test_from_above_shows_the_highest_point_wherever_the_scan_lies():
@@ -81,7 +92,7 @@ def test_a_failure_keeps_the_old_page(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"matplotlib.*\[report\]"):
         report.save(path)
-    assert "Expected accuracy" in str(report)
+    assert "head expected" in str(report)
     assert path.read_text() == "old"
 
 

@@ -1,6 +1,7 @@
 """Imports run one way, and torch's private names have one home."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -11,15 +12,17 @@ import gmm_nig
 
 ROOT = Path(gmm_nig.__file__).parent
 LAYERS = [
-    ["support", "config"],
-    ["kernels", "prediction"],
-    ["bayes", "losses", "metrics"],
-    ["readout"],
-    ["fitting", "state"],
+    ["support", "config", "formulas"],
+    ["kernels", "pooling"],
+    ["bayes", "losses", "prediction"],
+    ["readout", "metrics", "health", "fusion"],
+    ["fitting"],
+    ["saving"],
     ["head"],
+    ["report", "export"],
     ["attach"],
     ["tools"],
-    ["saving", "report"],
+    ["loading"],
     ["lidar"],
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -28,18 +31,14 @@ OWNERS = torch.nn.Module(), torch.nn.Module, torch.Tensor
 PRIVATE = {name for owner in OWNERS for name in dir(owner)} | {"_orig_mod", "_is_replica"}
 
 
-def imports(node, package):
-    """What importing the file imports: nothing in a function or under TYPE_CHECKING."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        base = resolve_name("." * node.level + (node.module or ""), package)
-        yield from (f"{base}.{alias.name}" for alias in node.names)
-    elif not isinstance(node, ast.FunctionDef) and not (
-        isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    ):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child, package)
+def imports(tree, package):
+    """All that a file imports, also inside functions and under TYPE_CHECKING."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
 def upward(source, parts):
@@ -47,8 +46,8 @@ def upward(source, parts):
     own, package = parts[0], ".".join(["gmm_nig", *parts[:-1]])
     names = [name.split(".") for name in imports(ast.parse(source), package)]
     used = {name[1] for name in names if name[0] == "gmm_nig" and len(name) > 1} - {own}
-    # A name that is no module is one of the package's own, which reach up to the tools.
-    return {name for name in used if HEIGHT.get(name, HEIGHT["tools"]) >= HEIGHT[own]}
+    # A name that is no module is one of the package's own, which stand below lidar only.
+    return {name for name in used if HEIGHT.get(name, HEIGHT["loading"]) >= HEIGHT[own]}
 
 
 def private_names(source):
@@ -74,6 +73,17 @@ def test_imports_run_one_way():
     assert not {file: names for file, names in found.items() if names}
 
 
+def test_no_files_import_each_other_in_a_cycle():
+    names = {".".join(["gmm_nig", *p.relative_to(ROOT).with_suffix("").parts]): p for p in FILES}
+    modules, graph = {name.removesuffix(".__init__") for name in names}, {}
+    for name, path in names.items():
+        found = imports(ast.parse(path.read_text("utf-8")), name.rpartition(".")[0])
+        found = {each if each in modules else each.rpartition(".")[0] for each in found}
+        graph[name.removesuffix(".__init__")] = found & modules
+    assert "gmm_nig.bayes.mixture" in graph["gmm_nig.readout"]
+    TopologicalSorter(graph).prepare()
+
+
 def test_private_torch_names_have_one_home():
     homes = {path: sorted(private_names(path.read_text("utf-8"))) for path in FILES}
     assert homes.pop(ROOT / "support" / "internals.py")
@@ -86,7 +96,7 @@ def test_private_torch_names_have_one_home():
 def test_an_upward_import_is_found(source):
     assert upward(source, ["bayes", "nig"]) == {"head"}
     assert not upward(source, ["attach", "tap"])
-    assert not upward(f"def later():\n    {source}", ["bayes", "nig"])
+    assert upward(f"def later():\n    {source}", ["bayes", "nig"])
 
 
 @pytest.mark.parametrize(

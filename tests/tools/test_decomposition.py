@@ -5,6 +5,7 @@ from toys import C, D, blobs, convnet, fitted_head, images, train
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig, decompose
+from gmm_nig import formulas as f
 
 TEXTBOOK = HeadConfig(scaling=False, doubt=False, saturation=None)
 
@@ -87,10 +88,10 @@ def test_with_ample_data_the_aleatoric_part_is_the_entropy_of_the_true_posterior
 def test_a_closed_gate_leaves_the_models_entropy_with_no_part_for_the_density():
     uq = gmm_nig.wrap(convnet(), config=HeadConfig(doubt=False))
     uq.fit([images(seed=1)[0]], progress=False)
-    uq.head.readout.evidence.density_weight.fill_(1)
+    uq.head.readout.classwise[:, f.DENSITY] = 1
     x, epistemic = images()[0], []
     for validated in 1e6, 0:
-        uq.head.readout.trust.validated.fill_(validated)
+        uq.head.readout.shared[f.VALIDATED] = validated
         epistemic.append((parts := decompose(uq, x)).epistemic.mean())
     assert epistemic[0] > 0.005 and epistemic[1] < 1e-6
     torch.testing.assert_close(parts.aleatoric, gmm_nig.entropy(uq.model(x).softmax(1)))
@@ -117,8 +118,9 @@ def test_aleatoric_peaks_between_known_classes_and_epistemic_far_from_them():
 
 def test_a_fade_to_a_prior_of_low_entropy_is_epistemic_all_the_same():
     labels = (torch.rand(12, 1000) < 0.03).long()
-    head = GMMNIGHead(2, 2).fit(torch.randn(12, 2, 1000) + 3 * labels[:, None], labels)
-    head.readout.trust.prior.copy_(labels.flatten().bincount())
+    head = GMMNIGHead(2, 2).fit(
+        torch.randn(12, 2, 1000) + 3 * labels[:, None], labels, torch.arange(12) + 1
+    )
     out, parts = head.predict(far := torch.full((5, 2), 1e3)), decompose(head, far)
     assert (out.entropy < 0.3).all() and (parts.epistemic > 0.99 * out.entropy).all()
 
@@ -127,7 +129,7 @@ def test_doubt_about_a_whole_scan_is_epistemic():
     head = GMMNIGHead(D, C).fit([images(seed=seed) for seed in range(8)])
     x, parts = images()[0] + 1.5, []
     for strength in 0, 1:
-        head.readout.trust.strengths.fill_(strength)
+        head.readout.shared[f.POINT_STRENGTH : f.SCAN_LIMIT] = strength
         parts.append(decompose(head, x))
     assert (parts[1].aleatoric <= parts[0].aleatoric + 1e-6).all()
     assert parts[1].epistemic.mean() > parts[0].epistemic.mean() + 0.1

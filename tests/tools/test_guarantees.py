@@ -20,7 +20,7 @@ def places(count, points=100, frequencies=(1, 1, 1)):
 
 def test_the_guarantee_holds_over_many_calibrations_and_is_not_timid():
     head, risk = GMMNIGHead(D, C).fit(*places(50)), 0.05
-    accepted, wrong, *_ = shares(head, [places(3000)], risk)
+    accepted, wrong, *_ = shares(head, [places(3000)], risk, groups="scan")
     true_risk, coverage = wrong.mean(0) / accepted.mean(0), accepted.mean(0)
     draws = torch.randint(len(wrong), (150, 500))
     chosen = [certify(accepted[draw], wrong[draw], risk, 0.95) for draw in draws]
@@ -43,46 +43,42 @@ def test_the_level_is_kept_in_the_worst_case_of_rare_wholly_wrong_scans():
 
 def test_accept_marks_exactly_the_points_that_were_counted():
     head, (x, labels) = GMMNIGHead(D, C).fit(*places(50)), places(400)
-    guard, out = Abstention(head).fit([(x, labels)]), head.predict(x)
+    guard, out = Abstention(head).fit([(x, labels)], groups="scan"), head.predict(x)
     mask = guard.accept(out)
     assert mask.float().mean() == pytest.approx(guard.accepted)
     wrong = (out.labels != labels).float()
     assert wrong[mask].mean() < 0.05 < wrong.mean()
-    assert guard.units == 400 and "rests on 400 units: 400 scans)" in repr(guard)
+    assert guard.units == 400 and "rests on 400 units)" in repr(guard)
 
 
 def test_too_few_scans_are_refused_with_the_number_needed():
     head, data = fitted_head(), [blobs(50, seed=seed) for seed in range(100, 220)]
     perfect = [(x, head.predict(x).labels) for x, _ in data]
-    with pytest.raises(ValueError, match=r"at least 59 .* received 58"):
-        Abstention(head).fit(perfect[:58])
-    assert Abstention(head).fit(perfect).accepted == 1
-    with pytest.raises(ValueError, match=r"received 58.*116 batches.*unguaranteed_threshold"):
-        Abstention(head).fit(perfect[:58] * 2)
+    with pytest.raises(ValueError, match=r"at least 59 .* received 58.*unguaranteed_threshold"):
+        Abstention(head).fit(perfect[:58], groups="scan")
+    assert Abstention(head).fit(perfect, groups="scan").accepted == 1
     with pytest.raises(ValueError, match=r"about \d+ or more"):
-        Abstention(head).fit([places(70)])
+        Abstention(head).fit([places(70)], groups="scan")
     with pytest.raises(ValueError, match="err too often"):
-        Abstention(head).fit([(x, (labels + 1) % C) for x, labels in perfect])
+        Abstention(head).fit([(x, (labels + 1) % C) for x, labels in perfect], groups="scan")
     with pytest.raises(ValueError, match="received 0"):
-        Abstention(head).fit([])
+        Abstention(head).fit([], groups="scan")
 
 
 def test_named_groups_are_the_unit_however_they_are_batched():
     head, (x, labels), place = fitted_head(), places(40), torch.arange(40) % 8 * 1000
-    whole = shares(head, [(x, labels, place)], 0.1)[:3]
+    whole = shares(head, [(x, labels, place)], 0.1, groups="scan")[:3]
     parts = list(zip(x.split(1), labels.split(1), place.tolist(), strict=True))
     torch.testing.assert_close(shares(head, parts, 0.1, groups=lambda b: b[2])[:3], whole)
-    with pytest.raises(ValueError, match=r"received 8.*groups that were named"):
-        Abstention(head).fit([(x, labels, place)], risk=0.1)
-    with pytest.raises(ValueError, match="whole number"):
-        Abstention(head).fit(parts, groups=lambda _: "08")
+    with pytest.raises(ValueError, match=r"received 8"):
+        Abstention(head).fit([(x, labels, place)], risk=0.1, groups="scan")
 
 
 def test_unlabelled_points_and_scans_do_not_count():
     head, (x, labels) = fitted_head(config=HeadConfig(scan_doubt=False)), places(10)
-    expected = shares(head, [(x[1:, :, 30:], labels[1:, 30:])], 0.1)[:3]
+    expected = shares(head, [(x[1:, :, 30:], labels[1:, 30:])], 0.1, groups="scan")[:3]
     labels[0] = labels[:, :30] = -100
-    torch.testing.assert_close(shares(head, [(x, labels)], 0.1)[:3], expected)
+    torch.testing.assert_close(shares(head, [(x, labels)], 0.1, groups="scan")[:3], expected)
 
 
 def test_sets_cover_a_rare_class_as_well_as_a_common_one():
@@ -92,7 +88,7 @@ def test_sets_cover_a_rare_class_as_well_as_a_common_one():
     out, covered = head.predict(x), []
     member = torch.nn.functional.one_hot(labels).mT.bool()
     for _ in range(30):
-        inside = LabelSets(head).fit([places(80, **skewed)]).contain(out)
+        inside = LabelSets(head).fit([places(80, **skewed)], groups="scan").contain(out)
         covered.append(((inside & member).sum(2) / member.sum(2)).nanmean(0))
     coverage = torch.stack(covered).mean(0)
     assert ((coverage > 0.89) & (coverage < 0.95)).all(), coverage
@@ -103,12 +99,12 @@ def test_sets_cover_a_rare_class_as_well_as_a_common_one():
 def test_a_class_in_too_few_scans_is_never_ruled_out_and_an_ignored_one_always():
     head, (x, labels) = GMMNIGHead(D, C, ignore_index=0).fit(*places(20)), places(30)
     labels[8:][labels[8:] == 2] = 0
-    sets = LabelSets(head).fit([(x, labels)])
+    sets = LabelSets(head).fit([(x, labels)], groups="scan")
     inside = sets.contain(head.predict(x))
     assert sets.unproven == [2]
     assert inside[:, 2].all() and not inside[:, 1].all() and not inside[:, 0].any()
     with pytest.raises(ValueError, match=r"at least 9 .* at most 8"):
-        LabelSets(head).fit([(x[:8], labels[:8])])
+        LabelSets(head).fit([(x[:8], labels[:8])], groups="scan")
 
 
 @pytest.mark.parametrize("value", [0, 1, 5, float("nan")])
@@ -129,14 +125,20 @@ def test_the_risk_of_chosen_classes_bounds_their_misses_which_the_overall_risk_d
         wrong = guard.accept(out) & (out.labels != 2) & (labels == 2)
         return (wrong.sum(1) / (labels == 2).sum(1)).nanmean()
 
-    guard = Abstention(head).fit(held_out, risk=0.1, classes=[2])
-    assert 0.04 < missed(guard) < 0.1 < 0.2 < missed(Abstention(head).fit(held_out, risk=0.1))
+    guard = Abstention(head).fit(held_out, risk=0.1, classes=[2], groups="scan")
+    assert (
+        0.04
+        < missed(guard)
+        < 0.1
+        < 0.2
+        < missed(Abstention(head).fit(held_out, risk=0.1, groups="scan"))
+    )
     assert guard.units == (held_out[0][1] == 2).any(1).sum() < 400
     assert guard.accepted == pytest.approx(guard.accept(out).float().mean().item(), abs=0.04)
     assert "10% of classes [2] are missed" in repr(guard)
     for classes in [], [C], range(C):
         with pytest.raises(ValueError, match="some but not all"):
-            Abstention(head).fit(held_out, classes=classes)
+            Abstention(head).fit(held_out, classes=classes, groups="scan")
 
 
 def test_the_unguaranteed_threshold_just_meets_the_risk_on_few_scans_and_is_not_kept():
@@ -155,7 +157,10 @@ def test_tokens_keep_their_class_axis_and_masked_points_are_neither_counted_nor_
     labels, real = uq.model(x).argmax(2), x[..., 0] < 1
     uq.fit([x[:8]], progress=False)
     loader, out = [(x[8:], labels.where(real, (labels + 1) % C)[8:])], uq.predict(x)
-    guard, inside = Abstention(uq).fit(loader), LabelSets(uq).fit(loader).contain(out)
+    guard, inside = (
+        Abstention(uq).fit(loader, groups="scan"),
+        LabelSets(uq).fit(loader, groups="scan").contain(out),
+    )
     assert guard.threshold == 0 and torch.equal(guard.accept(out), real)
     assert inside.shape == (160, 60, C) and inside[~real].all()
     assert 0.89 < inside.gather(2, labels[..., None])[real].float().mean() < 0.95

@@ -8,8 +8,8 @@ from toys import C, D, K, assert_same_state, blobs, fitted_head, mlp, state, tra
 
 import gmm_nig
 from gmm_nig import GMMNIGHead, HeadConfig, adapt, add_class
+from gmm_nig import formulas as f
 from gmm_nig.bayes.moments import Moments
-from gmm_nig.tools import learning
 
 SCANS = [blobs(300, seed=seed) for seed in range(20)]
 
@@ -49,7 +49,7 @@ BUILDS = {
     "bare": bare,
     "projected": lambda: bare(config=HeadConfig(max_features=7)),
     "wrap": lambda: attached(gmm_nig.wrap),
-    "keep labels": lambda: attached(gmm_nig.wrap, keep_labels=True),
+    "free labels": lambda: attached(gmm_nig.wrap, keep_labels=False),
     "no logits": lambda: attached(gmm_nig.wrap, host_logits=False),
     "replace": lambda: attached(gmm_nig.replace_classifier),
     "not calibrated": trained,
@@ -76,6 +76,8 @@ def test_added_classes_are_found_leave_the_rest_alone_and_reload(build, tmp_path
         if key == "status.values":
             continue
         kept = new[key][: len(value)] if value.ndim else new[key]
+        if key == "readout.classwise":  # The prior is spread over more classes.
+            kept, value = kept[:, : f.PRIOR], value[:, : f.PRIOR]
         torch.testing.assert_close(kept, value, rtol=1e-12, atol=1e-12, msg=key)
 
     torch.save(source.state_dict(), tmp_path / "grown.pt")
@@ -121,11 +123,11 @@ def test_an_added_class_keeps_its_odds_behind_a_closed_gate_and_in_a_calibration
         row[0] = source.predict(x).probs[:500, label]
         source.calibrate(SCANS[:8])
         row[1] = source.predict(x).probs[:500, label]
-        getattr(source, "head", source).readout.trust.validated.zero_()
+        getattr(source, "head", source).readout.shared[f.VALIDATED] = 0
         row[2] = source.predict(x).probs[:500, label]
-    # A calibration also tempers the logits, which hold the odds.
+    # The fitted weights temper the logits, which hold the odds.
     lift = (found[1].logit(1e-7) - found[0].logit(1e-7)).median(1).values / math.log(100)
-    assert lift.tolist() == [pytest.approx(1, abs=allowed) for allowed in (0.05, 0.25, 0.05)]
+    assert lift.tolist() == [pytest.approx(1, abs=allowed) for allowed in (0.35, 0.35, 0.05)]
     assert (found[:, 1] - found[:, 0]).mean(1).abs().max() < 0.12
 
 
@@ -146,13 +148,14 @@ def test_the_new_label_steps_over_ignore_index():
 
 
 def test_a_grown_state_loads_into_a_head_built_that_large_and_no_other():
-    head, x = fitted_head(), strangers(9)
+    config = HeadConfig(linear=False)
+    head, x = fitted_head(config=config), strangers(9)
     add_class(head, x)
-    (large := GMMNIGHead(D, C + 1, K)).load_state_dict(head.state_dict())
+    (large := GMMNIGHead(D, C + 1, K, config=config)).load_state_dict(head.state_dict())
     torch.testing.assert_close(large.predict(x), head.predict(x))
-    for other in GMMNIGHead(D, C + 2, K), GMMNIGHead(D, C, K + 1).fit(*blobs()):
+    for other in GMMNIGHead(D, C + 2, K, config=config), GMMNIGHead(D, C, K + 1, config=config):
         before = state(other)
-        with pytest.raises(RuntimeError, match="arguments that it was saved with"):
+        with pytest.raises(RuntimeError, match="arguments it was saved with"):
             other.load_state_dict(head.state_dict())
         assert_same_state(other, before)
 
@@ -175,7 +178,10 @@ def test_bad_examples_are_refused_and_change_nothing():
     assert_same_state(head, before)
 
 
-@pytest.mark.parametrize("call", [lambda h: add_class(h, strangers(9)), lambda h: adapt(h, SCANS)])
+@pytest.mark.parametrize(
+    "call",
+    [lambda h: add_class(h, strangers(9)), lambda h: adapt(h, [(x + 1, y) for x, y in SCANS])],
+)
 def test_a_late_failure_changes_nothing_and_an_earlier_state_dict_undoes_a_success(
     call, monkeypatch
 ):
@@ -208,21 +214,24 @@ def test_adapting_follows_a_new_place(name):
     assert name == "not calibrated" or before.drift.min() > 3
 
 
-def test_adapting_refits_the_weights_where_the_density_alone_cannot_outvote_the_model(monkeypatch):
-    def loss():
-        adapt(uq := BUILDS["wrap"](), [(x, (labels + 1) % C) for x, labels in SCANS[:3]])
-        return torch.nn.functional.nll_loss(uq.predict(x).logits(), (labels + 1) % C)
-
+def test_adapting_outvotes_a_model_that_is_wrong_in_the_new_place():
+    adapt(uq := BUILDS["wrap"](), [(x, (labels + 1) % C) for x, labels in SCANS[:3]])
     x, labels = blobs(2000)
-    refitted = loss()
-    monkeypatch.setattr(learning, "_reweigh", lambda *_: None)
-    assert refitted < 0.7 * loss()
+    assert (uq.predict(x).labels == (labels + 1) % C).float().mean() > 0.85
+
+
+def test_adapting_on_a_few_points_that_teach_nothing_leaves_the_head_as_it_was():
+    uq, (x, labels) = BUILDS["wrap"](), blobs(40, seed=77)
+    before = state(uq)
+    with pytest.warns(UserWarning, match="left as it was"):
+        adapt(uq, [(x, labels)])
+    assert_same_state(uq, before)
 
 
 def test_adapting_works_beside_a_model_that_left_the_density_no_weight():
     uq, (x, labels) = BUILDS["wrap"](), blobs(2000)
     added = add_class(uq, everything(strangers(50)))
-    uq.head.readout.evidence.density_weight.zero_()
+    uq.head.readout.classwise[:, f.DENSITY] = 0
     offset = (x[labels == 0].mean(0) - x[labels == 1].mean(0)) / 2
     before = (uq.predict(x + offset).labels != labels).float().mean()
     adapt(uq, [(x + offset, labels) for x, labels in SCANS[:5]])

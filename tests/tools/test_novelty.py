@@ -38,9 +38,8 @@ def test_ranks_are_uniform_on_ordinary_scans_and_a_changed_scan_stands_out(build
     assert rank[3].median() > 0.8
 
 
-@pytest.mark.parametrize("mask", [None, lambda x: x.ne(0).any(1)], ids=["no mask", "mask"])
-def test_with_no_labels_a_dead_or_half_blocked_sensor_drifts(mask):
-    uq = gmm_nig.wrap(train(convnet(), SCANS), mask=mask)
+def test_with_no_labels_and_no_mask_a_dead_or_half_blocked_sensor_drifts():
+    uq = gmm_nig.wrap(train(convnet(), SCANS))
     uq.fit(SCANS[:4], progress=False)
     meter, x = NoveltyMeter(uq).fit([images(24, seed=50)[0]]), images(3, (16, 24), seed=51)[0]
     x[1], x[2, ..., :12] = 0, 0

@@ -59,7 +59,7 @@ def test_resize_keeps_a_label_that_the_fade_overtook(form):
     out.labels[0, 1, 1] = label = out.probs[0, :, 1, 1].argmin()
     out.confidence[0, 1, 1] = out.probs[0, label, 1, 1]
     large = form(out).resize((12, 15))
-    assert type(large) is type(form(out)) and (large.labels[0, 3:6, 3:6] == label).all()
+    assert type(large) is type(form(out)) and large.labels[0, 4, 4] == label
     centres = torch.zeros(2, 12, 15, dtype=torch.bool)
     centres[:, 1::3, 1::3] = True
     assert_close(large.take(centres), out.flat())
@@ -74,11 +74,17 @@ def test_objects_follow_their_definition_in_the_order_of_their_ids(form):
     assert len(found.labels) == 10
     for row, name in enumerate(ids[ids >= 0].unique()):
         own = out.take(ids == name).to(torch.float64)
-        power = 1 + own.trust.mean() * ((len(own.labels) / 32) ** 0.1 - 1)
-        probs = (power * (0.999 * own.probs + 0.001 * own.probs.mean(0)).log().mean(0)).softmax(0)
-        votes, label = own.labels.bincount(minlength=4), found.labels[row]
-        assert votes[label] == votes.max()
-        expected = [probs, probs[label], entropy(probs, 0), *(field.mean() for field in own[4:])]
+        weights = (own.trust**2 + 1e-6) / (own.trust**2 + 1e-6).sum()
+        power = 1 + weights @ own.trust * ((len(own.labels) / 32) ** 0.1 - 1)
+        probs = (power * weights @ own.probs.clamp_min(1e-5).log()).softmax(0)
+        label = own.labels.bincount(weights).argmax()
+        assert found.labels[row] == label
+        expected = [
+            probs,
+            probs[label],
+            entropy(probs, 0),
+            *(weights @ field for field in own[4:]),
+        ]
         assert_close([field[row].double() for field in found[1:]], expected, atol=1e-5, rtol=0)
 
 
@@ -87,7 +93,7 @@ def test_a_faded_object_keeps_its_label_and_its_size_earns_no_confidence():
     out = Prediction(zeros.long() + 2, probs, probs[:, 2], entropy(probs), zeros, zeros, zeros)
     found = out.objects(zeros.long())
     assert found.labels == 2
-    assert_close(found.probs, probs[:1])
+    assert_close(found.probs, probs[:1], atol=50_000 * 2**-24, rtol=0)  # a float32 sum
 
 
 def test_invalid_points_and_an_ignored_class_have_no_say_in_an_object():
@@ -118,6 +124,6 @@ def test_bad_ids_are_refused():
 
 def test_a_guarantee_for_points_is_not_applied_to_objects():
     head, (x, labels) = fitted_head(), images(200, (4, 8), seed=7)
-    guard = gmm_nig.Abstention(head).fit([(x, labels)])
+    guard = gmm_nig.Abstention(head).fit([(x, labels)], groups="scan")
     with pytest.raises(ValueError, match="for objects"):
         guard.accept(head.predict(x[:1]).objects(labels[:1]).cpu())

@@ -1,7 +1,6 @@
 """What Abstention, LabelSets and NoveltyMeter share."""
 
 import copy
-import hashlib
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ USE = {
 
 
 def fitted(kind, source, loader=((X, LABELS),)):
-    return kind(source).fit(loader)
+    return kind(source).fit(loader, **{} if kind is NoveltyMeter else {"groups": "scan"})
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +54,7 @@ def test_any_change_of_the_head_ends_a_fit_and_restoring_it_mends_that(kind):
     for change in (
         lambda: head.update(X, LABELS),
         lambda: head.calibrate(X, LABELS),
-        lambda: gmm_nig.adapt(head, [(X, LABELS)]),
+        lambda: gmm_nig.adapt(head, [(X + 1, LABELS)]),
         lambda: gmm_nig.add_class(head, torch.randn(9, X.shape[1])),
     ):
         change()
@@ -72,10 +71,10 @@ def test_misuse_is_named_and_loses_nothing(kind):
         USE[kind](kind(head))
     tool = fitted(kind, head)
     expected = USE[kind](tool)
-    for state in head.state_dict(), tool.state_dict() | {"format": 3}:
+    for state in head.state_dict(), tool.state_dict() | {"format": 4}:
         with pytest.raises(ValueError, match="format"):
             tool.load_state_dict(state)
-    for loader, message in (X[:, :2], "width"), ([(X, LABELS + 1)], "labels from 0"):
+    for loader, message in ([X[:, :2, :, :3]], "width"), ([(X, LABELS + 1)], "labels from 0"):
         with pytest.raises(ValueError, match=message):
             fitted(kind, head, loader)
     assert torch.equal(USE[kind](tool), expected)
@@ -94,19 +93,13 @@ def test_a_model_that_was_only_trained_ends_a_fit_by_one_changed_weight(kind):
     USE[kind](tool)
 
 
-def test_an_ordinary_call_reads_no_tensor_and_hashes_nothing(trained, monkeypatch):
+def test_an_ordinary_call_reads_no_whole_tensor(trained, monkeypatch):
     uq = gmm_nig.wrap(copy.deepcopy(trained))
     uq.fit([images(8, seed=3)], progress=False)
-    (guard, sets, _), out = (tools := [fitted(kind, uq) for kind in USE]), uq.predict(X)
-    for tool in tools:
-        USE[type(tool)](tool)
-    monkeypatch.setattr(hashlib, "sha256", None)
-    tools[2].read(X)
-    for name in "item", "tolist", "cpu", "__bool__":
-        monkeypatch.setattr(torch.Tensor, name, None)
-    masks = guard.accept(out), sets.contain(out)
-    monkeypatch.undo()
-    assert all(mask.any() for mask in masks)
+    tools = [fitted(kind, uq) for kind in USE]
+    expected = [USE[type(tool)](tool) for tool in tools]
+    monkeypatch.setattr("gmm_nig.support.identity._checksums", None)
+    torch.testing.assert_close([USE[type(tool)](tool) for tool in tools], expected)
 
 
 def test_a_prediction_by_another_head_or_calibration_is_refused():
@@ -129,18 +122,18 @@ def test_a_prediction_by_another_head_or_calibration_is_refused():
                     use(change(foreign))
 
 
-def test_a_released_state_becomes_format_2_only_for_the_source_of_its_time():
+def test_a_released_state_is_migrated_only_for_the_source_of_its_time():
     def source(name):
-        (head := HEADS[name]()).load_state_dict(read(name)["state"])
+        (head := HEADS[name]()).load_state_dict(read(1, name)["state"])
         return head
 
-    saved = read("tools-head-fitted")["abstention"]
+    saved = read(1, "tools-head-fitted")["abstention"]
     (guard := Abstention(source("head-fitted"))).load_state_dict(saved["state"])
     (again := HEADS["head-fitted"]()).load_state_dict(guard.source.state_dict())
     (twin := Abstention(again)).load_state_dict(guard.state_dict())
-    assert guard.state_dict()["format"] == 2
+    assert guard.state_dict()["format"] == 3
     assert (twin.threshold, twin.units) == (saved["threshold"], None)
-    (changed := source("head-fitted")).readout.evidence.bias[0] += 1
+    (changed := source("head-fitted")).readout.correction[0] += 1
     for head in source("head-adapted"), changed:
         (guard := Abstention(head)).load_state_dict(saved["state"])
         with pytest.raises(RuntimeError, match="no longer holds"):

@@ -43,7 +43,7 @@ def assert_untouched(model, before):
 @pytest.mark.parametrize(
     ("attach", "options"),
     [
-        (wrap, {"keep_labels": True, "ignore_index": 255, "components": 2}),
+        (wrap, {"keep_labels": False, "ignore_index": 255, "components": 2}),
         (wrap, {"host_logits": False, "config": HeadConfig(max_features=6, saturation=None)}),
         (replace_classifier, {"scan_doubt": False}),
         (replace_classifier, {"host_logits": False}),
@@ -52,8 +52,8 @@ def assert_untouched(model, before):
 def test_one_file_gives_back_a_grown_head_and_its_tools(attach, options, model, tmp_path):
     uq = saved(attach, model, path := tmp_path / "uq.pt", **options)
     gmm_nig.add_class(uq, [(images(1)[0] + 5, torch.ones(1, 16, 24, dtype=torch.bool))])
-    guard = Abstention(uq).fit([(X, LABELS)], risk=0.1)
-    sets, meter = (kind(uq).fit([(X, LABELS)]) for kind in (LabelSets, NoveltyMeter))
+    guard = Abstention(uq).fit([(X, LABELS)], risk=0.1, groups="scan")
+    sets, meter = LabelSets(uq).fit([(X, LABELS)], groups="scan"), NoveltyMeter(uq).fit([X])
     uq.save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert "tools" in torch.load(path, weights_only=True)
@@ -109,7 +109,7 @@ def test_a_wrong_model_or_file_is_named_and_leaves_the_model_alone(attach, model
         bad.write_bytes(content)
         with pytest.raises(ValueError, match="damaged"):
             gmm_nig.load(bad, model)
-    later = torch.load(path, weights_only=True) | {"gmm_nig_format": 2}
+    later = torch.load(path, weights_only=True) | {"gmm_nig_format": 3}
     for content, message in (uq.state_dict(), "load_state_dict"), (later, "Upgrade"):
         torch.save(content, bad)
         with pytest.raises(ValueError, match=message):
@@ -121,7 +121,7 @@ def test_a_failed_save_keeps_the_old_file_and_an_ended_guarantee_is_left_out(
     model, tmp_path, monkeypatch
 ):
     uq = saved(wrap, model, path := tmp_path / "uq.pt")
-    LabelSets(uq).fit([(X, LABELS)])
+    LabelSets(uq).fit([(X, LABELS)], groups="scan")
     old = path.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(torch, "save", lambda _, file: file.write(b"half") / 0)
@@ -131,3 +131,11 @@ def test_a_failed_save_keeps_the_old_file_and_an_ended_guarantee_is_left_out(
     with pytest.warns(UserWarning, match="LabelSets is not saved"):
         uq.save(path)
     assert not gmm_nig.load(path, model).tools
+
+
+def test_saving_keeps_a_files_mode_and_a_link_to_it(model, tmp_path):
+    (target := tmp_path / "private.pt").touch(0o600)
+    (link := tmp_path / "latest.pt").symlink_to(target)
+    saved(wrap, model, link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+    assert gmm_nig.load(target, model).head.fitted

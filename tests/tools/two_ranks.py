@@ -6,25 +6,25 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, TensorDataset
 from toys import D, blobs, fitted_head, images
 
 import gmm_nig
 
 
 def run(head, share):
-    """`share` picks this process's part of a list. Two of the batches are copies."""
-    loader = [images(40, (4, 16), seed=seed) for seed in (2, 3, 4, 5, 5)]
+    """`share` picks this process's part of a list."""
+    loader = [images(40, (4, 16), seed=seed) for seed in (2, 3, 4, 5, 6)]
     results = {
-        "guard": gmm_nig.Abstention(head).fit(share(loader), risk=0.1).state_dict(),
-        "sets": gmm_nig.LabelSets(head).fit(share(loader)).state_dict(),
-        "sets, one rank empty": gmm_nig.LabelSets(head).fit(share(loader[:1])).state_dict(),
+        "guard": gmm_nig.Abstention(head).fit(share(loader), risk=0.1, groups="scan").state_dict(),
+        "sets": gmm_nig.LabelSets(head).fit(share(loader), groups="scan").state_dict(),
+        "sets, one rank empty": gmm_nig.LabelSets(head)
+        .fit(share(loader[:1]), groups="scan")
+        .state_dict(),
         "meter": gmm_nig.NoveltyMeter(head).fit(share(loader)).state_dict(),
         "meter, one rank empty": gmm_nig.NoveltyMeter(head).fit(share(loader[:1])).state_dict(),
     }
     try:
-        pieces = DataLoader(TensorDataset(*blobs(seed=9)), batch_size=50)
-        gmm_nig.LabelSets(head).fit(share([pieces, loader])[0])
+        gmm_nig.LabelSets(head).fit(share([[blobs(seed=1)], loader])[0], groups="scan")
     except ValueError as error:
         results["refusal"] = str(error)
     gmm_nig.adapt(head, share([(x + 1, labels) for x, labels in loader[:3]]))

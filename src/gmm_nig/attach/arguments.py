@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
@@ -10,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..support.checks import can_read, plain
-from ..support.internals import is_exporting
 from ..support.layout import Layout
 from ..support.points import is_grid, runs
-
-__all__ = ["Call", "Key", "Keys", "parameter_names"]
+from ..support.trees import parts_of
 
 Key = str | Callable[..., Any] | None
 
@@ -34,7 +32,7 @@ def parameter_names(model: nn.Module) -> tuple[str, ...]:
 
 @dataclass
 class Keys:
-    """Each is the name of an argument, a key in one, or a function of them all.
+    """Each is the name of an argument, a key or an attribute of one, or a function of them all.
 
     Attributes:
         names: Those of the model's positional arguments.
@@ -48,11 +46,12 @@ class Keys:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         named: dict[str, Any] = {}
+        pairs = *zip(self.names, args, strict=False), *kwargs.items()
         for value in (*kwargs.values(), *args):
-            if isinstance(value, Mapping):
-                named.update(value)
-        for name, value in (*zip(self.names, args, strict=False), *kwargs.items()):
-            if not isinstance(value, Mapping):
+            if not isinstance(value, Tensor | tuple | list):
+                named.update(parts_of(value))
+        for name, value in pairs:
+            if isinstance(value, Tensor) or name not in named:
                 named[name] = value
         return Call(args, kwargs, named)
 
@@ -75,26 +74,31 @@ class Keys:
             )
         return values[key]
 
-    def layout(self, features: Tensor, call: Call | None) -> Layout:
-        """As the user asked, or else by Pointcept's keys, where they fit a list of points."""
+    def layout(self, features: Tensor, call: Call | None, find_coords: bool) -> Layout:
+        """As the user asked, or else by Pointcept's or PyTorch Geometric's keys, if they fit."""
         scans, coords, mask = (self.find(what, call) for what in ("scans", "coords", "mask"))
         if call is None or is_grid(features):
             return Layout.of(features, scans, coords, mask)
-        size, device = features.shape[0], features.device
-        coord, batch, ends = (call.named.get(key) for key in ("coord", "batch", "offset"))
+        size, device, named = features.shape[0], features.device, call.named
+        coord, batch, ends = (
+            named.get("coord", named.get("pos")),
+            named.get("batch"),
+            named.get("offset"),
+        )
         fits = torch.compiler.is_compiling()
         if isinstance(coord, Tensor):
             fits = coord.shape == (size, 3)
-            coords = coord if coords is None and fits and coord.is_floating_point() else coords
+            if coords is None and find_coords and fits and coord.is_floating_point():
+                coords = coord
         if self.scans in (None, "offset") and _is_index(ends) and ends.shape[0] > 0:
             # Positions that fit show that the offsets do, with no wait for the device.
             if can_read(ends) or not (fits or torch.compiler.is_compiling()):
                 fits = bool(ends[-1] == size)
             if fits:
-                layout = Layout.of(features, None, coords, mask)
-                if not is_exporting() and len(ends) == 1:
-                    return layout
-                ids = runs(plain(ends).to(device), size)
+                layout, ids = (
+                    Layout.of(features, None, coords, mask),
+                    runs(plain(ends).to(device), size),
+                )
                 return Layout(layout.shape, ends.shape[0], ids, layout.coords, layout.mask)
         if scans is None and _is_index(batch) and batch.shape[0] == size:
             scans = batch

@@ -2,16 +2,15 @@
 
 import re
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..support.internals import compiled_original
 
-__all__ = ["PARALLEL", "Layer", "find_classifier", "find_module", "widths", "wrappers"]
-
-Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+_Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 PARALLEL = (nn.DataParallel, DistributedDataParallel)
 
 _ROLE = re.compile(r"class|cls|head|seg|sem|logit|pred|final|last|(^|_)out(c|put)?(_conv)?$")
@@ -22,7 +21,7 @@ _NO_CLASSIFIER = (
 
 
 class _Site(NamedTuple):
-    """A weighted layer of any kind, and the clues to whether it gives the model's output."""
+    """A weighted layer of any kind, and what shows whether it gives the model's output."""
 
     path: str
     module: nn.Module
@@ -30,7 +29,7 @@ class _Site(NamedTuple):
     outputs: int
     depth: int  # indices of containers are not counted
     named: bool  # its own name says so
-    loose: bool  # no layer or norm that is declared later takes its width
+    unread: bool  # no layer or norm that is declared later takes its width
 
 
 def wrappers(model: nn.Module) -> list[nn.Module]:
@@ -41,11 +40,37 @@ def wrappers(model: nn.Module) -> list[nn.Module]:
     return [model] if compiled is None else [model, *wrappers(compiled)]
 
 
-def widths(layer: Layer) -> tuple[int, int]:
+def is_layer(module: nn.Module) -> bool:
+    """Whether it gives each output from one feature vector. Libraries have their own `Linear`."""
+    if isinstance(module, nn.Linear | _Convolution):
+        return True
+    return type(module).__name__ == "Linear" and isinstance(getattr(module, "weight", 0), Tensor)
+
+
+def widths(layer: Any) -> tuple[int, int]:
     """Input and output channels."""
+    if isinstance(layer, _Convolution):
+        return layer.in_channels, layer.out_channels
     if isinstance(layer, nn.Linear):
         return layer.in_features, layer.out_features
-    return layer.in_channels, layer.out_channels
+    return layer.weight.shape[1], layer.weight.shape[0]
+
+
+def per_point(layer: nn.Module, features: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Features and logits with channels on axis 1, and whether the layer has them on the last.
+
+    A convolution's output gets the features under the middle of its kernel.
+    """
+    if not isinstance(layer, _Convolution):
+        return features.movedim(-1, 1), logits.movedim(-1, 1), True
+    for axis, size in enumerate(() if layer.padding == "same" else logits.shape[2:]):
+        padding = 0 if isinstance(layer.padding, str) else layer.padding[axis]
+        span = layer.dilation[axis] * (layer.kernel_size[axis] - 1)
+        if span != 2 * padding or layer.stride[axis] != 1:
+            middle = torch.arange(size, device=features.device) * layer.stride[axis]
+            middle = (middle + span // 2 - padding).clamp(0, features.shape[axis + 2] - 1)
+            features = features.index_select(axis + 2, middle)
+    return features, logits, False
 
 
 def find_module(model: nn.Module, name: str | nn.Module) -> nn.Module:
@@ -60,7 +85,7 @@ def find_module(model: nn.Module, name: str | nn.Module) -> nn.Module:
     )
 
 
-def find_classifier(model: nn.Module, name: str | nn.Module | None) -> Layer:
+def find_classifier(model: nn.Module, name: str | nn.Module | None) -> nn.Module:
     """The named classifier, or the model's only candidate. A named block is searched."""
     scope = wrappers(model)[-1] if name is None else find_module(model, name)
     prefix = f"{name}." if name and isinstance(name, str) else ""
@@ -77,12 +102,7 @@ def find_classifier(model: nn.Module, name: str | nn.Module | None) -> Layer:
             f"{_NO_CLASSIFIER}"
         )
     layer = candidates[0].module
-    if candidates[0].outputs < 2:
-        raise ValueError(
-            f"Expected a classifier with 2 or more outputs, found {_listing(candidates, prefix)}. "
-            f"A binary task needs two channels. {_NO_CLASSIFIER}"
-        )
-    if not isinstance(layer, Layer):
+    if not is_layer(layer):
         raise ValueError(
             f"Expected a Linear or a plain convolution, found the {type(layer).__name__} "
             f"{_listing(candidates, prefix)}, which has no one feature vector for each output. "
@@ -94,7 +114,7 @@ def find_classifier(model: nn.Module, name: str | nn.Module | None) -> Layer:
 def _search(model: nn.Module) -> tuple[list[_Site], bool]:
     """The layers that may give the output, and whether one of them clearly does.
 
-    Layers that cannot take a head (transposed, sparse, one output) compete too. Otherwise a model
+    Layers that cannot take a head (transposed, sparse) compete too. Otherwise a model
     that ends in one would get the head on its runner-up.
     """
     sites = _sites(model)
@@ -104,11 +124,11 @@ def _search(model: nn.Module) -> tuple[list[_Site], bool]:
             weighted = [child for child in block if any(p.ndim > 1 for p in child.parameters())]
             followed |= {inner for child, _ in pairwise(weighted) for inner in child.modules()}
     ends = [site for site in sites if site.module not in followed]
-    named = [site for site in ends if site.named and site.loose]
+    named = [site for site in ends if site.named and site.unread]
     # The last layer of each of the model's parts, unless a classifier declared earlier reads it.
     tails = {site.path.split(".")[0]: site for site in sites}.values()
     read = {site.inputs for site in named}
-    likely = named + [s for s in tails if s in ends and s.loose and s.outputs not in read]
+    likely = named + [s for s in tails if s in ends and s.unread and s.outputs not in read]
 
     def hidden(site: _Site) -> bool:
         """Whether it is like a backbone's last layer: deep inside, and of a width that recurs."""
@@ -126,8 +146,8 @@ def _search(model: nn.Module) -> tuple[list[_Site], bool]:
         site
         for site in ends
         if site in likely
-        or (site.depth <= depth and (site.named or site.loose))
-        or (site.loose and site.outputs in classes)
+        or (site.depth <= depth and (site.named or site.unread))
+        or (site.unread and site.outputs in classes)
     ]
     return found, len(found) == 1 and not hidden(found[0])
 
@@ -140,8 +160,10 @@ def _sites(model: nn.Module) -> list[_Site]:
         own = vars(module)
         inputs = own.get("in_features", own.get("in_channels"))
         outputs = own.get("out_features", own.get("out_channels"))
+        if is_layer(module) and not isinstance(module.weight, nn.UninitializedParameter):
+            inputs, outputs = widths(module)
         # Blocks have such attributes too, but no weights of their own.
-        weighted = isinstance(module, Layer) or any(p.ndim > 1 for p in module.parameters(False))
+        weighted = is_layer(module) or any(p.ndim > 1 for p in module.parameters(False))
         if weighted and inputs is not None and outputs is not None:
             names = [name.lower() for name in path.split(".") if not name.isdigit()] or [""]
             named = bool(_ROLE.search(names[-1]))
@@ -149,8 +171,8 @@ def _sites(model: nn.Module) -> list[_Site]:
             split = bool(sites) and not named and outputs > max(inputs, 255)
             # Twin branches are concatenated before they are read.
             joined = not named and 2 * outputs in taken and _has_twin(model, path, module)
-            loose = outputs not in taken and not (split or joined)
-            sites.append(_Site(path, module, inputs, outputs, len(names), named, loose))
+            unread = outputs not in taken and not (split or joined)
+            sites.append(_Site(path, module, inputs, outputs, len(names), named, unread))
             taken.add(inputs)
         elif next(module.children(), None) is None:
             norm = own.get("num_features", own.get("num_channels"))
@@ -160,10 +182,8 @@ def _sites(model: nn.Module) -> list[_Site]:
 
 def _has_twin(model: nn.Module, path: str, layer: nn.Module) -> bool:
     siblings = model.get_submodule(path.rpartition(".")[0]).children()
-    others = [
-        widths(other) for other in siblings if other is not layer and isinstance(other, Layer)
-    ]
-    return isinstance(layer, Layer) and widths(layer) in others
+    others = [widths(other) for other in siblings if other is not layer and is_layer(other)]
+    return is_layer(layer) and widths(layer) in others
 
 
 def _listing(sites: list[_Site], prefix: str = "") -> str:

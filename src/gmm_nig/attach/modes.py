@@ -4,27 +4,45 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from inspect import isfunction, unwrap
 
 from torch import nn
 
 from ..support.internals import submodules
 
-__all__ = ["evaluating", "mode_dependent"]
-
-_KINDS = "Dropout", "DropPath", "BatchNorm", "InstanceNorm", "RReLU", "Attention", "GRU", "LSTM"
+_KINDS = "Dropout", "BatchNorm", "InstanceNorm", "RReLU", "Attention", "GRU", "LSTM"
 
 _lock = threading.Lock()
 _users: Counter[int] = Counter()
 _modes: dict[int, list[tuple[nn.Module, bool]]] = {}
 
 
-def mode_dependent(model: nn.Module) -> list[nn.Module]:
-    """The modules that may give another output in train mode."""
-    kinds = {module: type(module) for module in model.modules()}
-    found = [m for m, kind in kinds.items() if any(word in kind.__name__ for word in _KINDS)]
-    # A module that is not torch's own may call dropout as a function.
-    custom = any(not kind.__module__.startswith("torch.nn") for kind in kinds.values())
-    return [model, *found] if custom else found
+def mode_dependent(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The modules that may give another output in train mode, each with a description."""
+    return [
+        (f"{type(module).__name__} {name}".strip(), module)
+        for name, module in model.named_modules()
+        if _depends_on_mode(type(module))  # type: ignore[arg-type]
+    ]
+
+
+@cache
+def _depends_on_mode(kind: type) -> bool:
+    """One of torch's own such layers, or a class whose code reads `training`."""
+    own = [
+        base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "gmm_nig.head"))
+    ]
+    code = [
+        getattr(unwrap(m), "__code__", None)
+        for base in own
+        for m in vars(base).values()
+        if isfunction(m)
+    ]
+    reads = any(each is not None and "training" in each.co_names for each in code)
+    return reads or any(
+        word in base.__name__ for base in kind.__mro__ for word in _KINDS if base not in own
+    )
 
 
 @contextmanager

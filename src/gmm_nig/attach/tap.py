@@ -1,30 +1,89 @@
-"""The hooks that connect a model to its head. They are plain objects, so a model copies."""
+"""The hooks that connect a model to its head, and what a forward pass leaves behind."""
 
 import sys
+import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..fitting import Pass
 from ..head import GMMNIGHead
-from ..prediction import ClassesLast, Prediction
+from ..prediction import Prediction, laid_out, with_origin
 from ..support.checks import check_features, describe, is_eager, plain
+from ..support.identity import Fingerprint
 from ..support.internals import in_backward, is_learning, is_replica, version
-from ..support.layout import match_labels
+from ..support.layout import Layout, Pass, match_labels
 from ..support.trees import map_tensors, tensors
-from .arguments import Keys
-from .following import Follower, per_point, refusal
+from .arguments import Call, Keys
+from .finding import per_point
+from .following import SQUEEZED, Follower, refusal, scores_among, to_logits, two_classes
 from .modes import mode_dependent
-from .record import PerThread, Record, ThreadState
-from .weights import WeightWatch
-
-__all__ = ["Features", "Tap"]
 
 Features = str | Callable[[Any], Tensor] | None
 
-_PATIENCE = 32  # training passes with no labels
+
+@dataclass
+class Record:
+    """One run of the classifier, with channels on axis 1.
+
+    Attributes:
+        logits: The classifier's own, if there is one.
+        scores: What the head gave in their place, if it is a part of the model.
+        call: The whole model's arguments; None if only a part of it was called.
+        classes_last: Whether the classifier has the classes on the last of several axes.
+        noisy: The name of a layer that was in train mode, where that changes its output.
+        training: Whether it is a training pass of a head that is a part of the model.
+        learning: Whether a backward pass can follow, so that `loss` should update the head.
+        originals: If the three tensors are copies, those that the model went on with.
+        version: The count of writes to the logits so far.
+        output: The whole model's, once it has returned.
+        answer: The head's prediction, once it has been asked for, and the head's revision then.
+    """
+
+    features: Tensor
+    logits: Tensor | None
+    scores: Tensor | None
+    call: Call | None
+    classes_last: bool
+    noisy: str
+    training: bool
+    learning: bool
+    originals: list[Tensor | None] | None = None
+    version: int | None = None
+    output: Any = None
+    updated: bool = False
+    answer: Any = None
+
+
+class ThreadState:
+    """One thread's latest pass, and the call that is under way.
+
+    Attributes:
+        runs: How often the classifier ran for that pass.
+        calls: How often the model was called while the handle was observing.
+        observing: Whether the handle itself calls the model, which then needs no head.
+        change: What rehearsal does to each tensor among the model's arguments.
+    """
+
+    def __init__(self) -> None:
+        self.record: Record | None = None
+        self.call: Call | None = None
+        self.change: Callable[[Tensor], Tensor] | None = None
+        self.runs, self.calls, self.observing = 0, 0, False
+
+
+class _PerThread(threading.local):
+    """Compiled code can read a thread-local attribute but not set one, hence the inner object."""
+
+    __slots__ = ()  # without which the compiler of torch 2.4 cannot read it
+
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _PerThread, ()
 
 
 class Tap:
@@ -33,16 +92,18 @@ class Tap:
     Attributes:
         in_model: Whether the head is a part of the model, and gives its logits.
         features: Where the features are in the tapped module's output, if it is no classifier.
-        watch: The model's weights as the head was fitted for them.
+        fingerprint: Of the model that the head was fitted for.
+        revision: The head's at that time. Training moves a head in the model along with it.
     """
 
     def __init__(
         self, head: GMMNIGHead, model: nn.Module, keys: Keys, features: Features, in_model: bool
     ) -> None:
         self.head, self.keys, self.features, self.in_model = head, keys, features, in_model
-        self.watch, self.follower, self.recording = WeightWatch(), Follower(), True
-        self._local, self._mode_dependent = PerThread(), mode_dependent(model)
-        self._replicated, self._unlabelled = False, 0
+        self.fingerprint, self.follower, self.recording = Fingerprint(), Follower(), True
+        self._local, self._mode_dependent = _PerThread(), mode_dependent(model)
+        self.revision: int | None = None
+        self._replicated = False
         # For eval and train passes: whether the model overwrites the classifier's tensors.
         self._overwrites: list[bool | None] = [None, None]
 
@@ -64,12 +125,14 @@ class Tap:
 
     def at(self, module: Any, args: Any, kwargs: Any, output: Any) -> Tensor | None:
         """A hook on the classifier, or on the module that gives the features."""
-        thread, logits, scores = self.thread, None, None
+        thread, logits, scores, last = self.thread, None, None, False
         if self.features is None:
-            features, logits = per_point(module, args[0] if args else kwargs["input"], output)
+            features, logits, last = per_point(
+                module, args[0] if args else next(iter(kwargs.values())), output
+            )
             features, logits = plain(features), plain(logits)
         else:
-            features = check_features(self._features(output), self.head.in_features)
+            features = self._features(output)
         training, self._replicated = self.in_model and module.training, is_replica(module)
         if training and is_replica(module):
             raise RuntimeError(
@@ -80,13 +143,15 @@ class Tap:
         if self.in_model and not thread.observing and (logits is not None or training):
             # Through the module, so that a replica uses the copy on its own device.
             head = getattr(module, "uncertainty", self.head)
-            layout = None if head.training else self.keys.layout(features, thread.call)
-            scores = head(features, logits, layout)
+            layout = Layout.of(features) if head.training else self._layout(features, thread.call)
+            scores = head._forward(Pass(features, self._given(logits), layout))
+            if logits is not None and logits.shape[1] == 1 and scores.shape[1] == 2:
+                scores = scores[:, 1:] - scores[:, :1]
         if self.recording and not in_backward():
-            self._record(module, features, logits, scores)
+            self._record(module, features, logits, scores, last)
         if scores is None or logits is None or scores is logits:
             return None
-        if isinstance(module, nn.Linear):
+        if last:
             scores = scores.movedim(1, -1).contiguous()
         if is_eager() and type(output) is not Tensor and scores.shape == output.shape:
             return output.clone().copy_(scores)  # a subclass keeps its metadata
@@ -103,57 +168,89 @@ class Tap:
         if record is None:
             return
         # A list, since the caller may take the output's containers apart.
-        record.output = tensors(output) if is_eager() else output
+        record.output = [plain(t) for t in tensors(output)] if is_eager() else output
         if record.originals and is_eager() and self._overwrites[record.training] is None:
             copies = record.features, record.logits, record.scores
             self._overwrites[record.training] = any(map(_differ, record.originals, copies))
+        # The head's logits in place of an embedding would spoil the model's output unseen.
+        scores = None if record.logits is None or record.training else record.scores
+        if is_eager() and scores is not None and not any(scores_among(scores, record.output)):
+            self.follower(record.features, scores, record.output, False)
         if self.keys.labels is not None and record.learning:
             self.update(self.keys.find("labels", record.call))
 
-    def latest(self) -> tuple[Record, Pass, Tensor | None]:
+    def latest(self, fitting: bool = False) -> tuple[Record, Pass, Tensor | None]:
         """This thread's latest pass at the points of the model's output, and the head's scores."""
         record = self._checked_record()
         features, logits, scores = record.features, record.logits, record.scores
         if logits is not None and record.output is not None:
             features, logits, scores = self._follow(record, logits)
-        elif logits is not None and self.follower.relation.matters:
+        elif logits is not None and self.follower.relation.needs_output:
             raise refusal(
                 logits, "no output, which this model needs, since it crops or edits them"
             )
         if not self.in_model:
             features, logits = features.detach(), logits if logits is None else logits.detach()
-        return record, Pass(features, logits, self.keys.layout(features, record.call)), scores
+        layout = self._layout(features, record.call, fitting or record.training)
+        return (
+            record,
+            Pass(features, self._given(logits), layout),
+            scores if scores is None else two_classes(scores),
+        )
 
     def predict(self, observed: Pass) -> Prediction:
-        """For this thread's latest pass, with the classes on the axis where the model has them."""
-        out, record = self.head.predict(*observed), self.thread.record
-        if record is not None and record.classes_last:
-            return ClassesLast._make(out._replace(probs=out.probs.movedim(1, -1)))
-        return out
+        """For this thread's latest pass, laid out as the model's output is."""
+        with torch.no_grad():
+            out, record = self.head._predict(observed), self.thread.record
+        assert record is not None
+        relation, shape, last = self.follower.relation, out.labels.shape, record.classes_last
+        if is_eager():
+            record.answer = out, observed.layout, self.head._revision
+        if record.logits is None or record.output is None or relation.kind in ("none", "labels"):
+            return laid_out(out, shape, last)
+        scores = relation.scores(tensors(record.output))
+        like = scores.ndim == record.logits.ndim or not observed.layout.has_windows
+        origin = out._origin if is_eager() and relation.kind == "resized" else None
+        if relation.kind in ("same", "edited") and relation.axis != SQUEEZED and like:
+            shape, last = scores.shape[:1] + scores.shape[2:], relation.axis == -1
+        elif origin and origin.scores is not None and scores.shape[1] == out.probs.shape[1]:
+            with_origin(out, origin._replace(scores=scores.detach()))
+        return laid_out(out, shape, last)
+
+    def seen(self) -> tuple[list[Tensor], Any, Any]:
+        """Of this thread's latest pass: the model's arguments, the mask as given, the output."""
+        record = self.thread.record
+        call = None if record is None else record.call
+        return tensors(call), self.keys.find("mask", call), self.predict
 
     def update(self, labels: Tensor, groups: Tensor | None = None) -> None:
         """Add the latest pass to the statistics, once, if it was a training pass."""
-        record, (features, logits, layout), _ = self.latest()
+        record, observed, _ = self.latest()
         if record.training and not record.updated:
-            self.head.update(features, labels, groups, logits, layout)
-            record.updated, self._unlabelled = True, 0
+            self.head._update(observed, labels, groups)
+            record.updated = True
         else:
-            match_labels(labels, features)
+            match_labels(labels, observed.features)
+
+    def _layout(self, features: Tensor, call: Call | None, fitting: bool = False) -> Layout:
+        """A head that was calibrated without positions does not get those that nobody named."""
+        return self.keys.layout(features, call, fitting or self.head.status.coords != 0)
+
+    def _given(self, logits: Tensor | None) -> Tensor | None:
+        return two_classes(logits) if logits is not None and self.head.hosted else None
 
     def _record(
-        self, module: nn.Module, features: Tensor, logits: Tensor | None, scores: Tensor | None
+        self,
+        module: nn.Module,
+        features: Tensor,
+        logits: Tensor | None,
+        scores: Tensor | None,
+        last: bool,
     ) -> None:
         thread, training = self.thread, self.in_model and module.training
-        record = Record(
-            features,
-            logits,
-            scores,
-            thread.call,
-            classes_last=isinstance(module, nn.Linear) and logits is not None and logits.ndim > 2,
-            noisy=any([part.training for part in self._mode_dependent]),
-            training=training,
-            learning=training and is_learning(),
-        )
+        noisy = [name for name, part in self._mode_dependent if part.training]
+        learning, first = training and is_learning(), noisy[0] if noisy else ""
+        record = Record(features, logits, scores, thread.call, last, first, training, learning)
         # Training may call a part of the model again and again; each is a pass of its own.
         if thread.call is None and (training or not is_eager()):
             thread.runs = 0
@@ -167,14 +264,7 @@ class Tap:
         elif logits is not None:
             record.version = version(logits)
         if module.training and torch.is_grad_enabled():
-            self.watch.stamp = None  # a fused optimiser's writes are not counted
-            if training and self._unlabelled >= _PATIENCE:
-                raise RuntimeError(
-                    f"Expected the head to get labels, but {_PATIENCE} training passes brought "
-                    "none. Call uq.loss(labels) or uq.update(labels) after each forward pass, "
-                    "or pass labels= to replace_classifier."
-                )
-            self._unlabelled += training
+            self.fingerprint.forget()  # a fused optimiser's writes are not counted
 
     def _checked_record(self) -> Record:
         thread = self.thread
@@ -197,7 +287,7 @@ class Tap:
             raise RuntimeError(
                 "Expected the classifier to run once for each call of the model, but it ran "
                 "several times, as in flip averaging or a sliding window. Wrap the part that "
-                "makes one pass, and call it as model(...)."
+                "makes one pass, call it as model(...), and join the passes with gmm_nig.Fusion."
             )
         return record
 
@@ -206,17 +296,28 @@ class Tap:
         if record.version is not None and record.version != version(logits):
             self._overwrites[record.training] = True
             raise refusal(logits, "logits that were then overwritten; call the model again")
-        given = logits if record.scores is None else record.scores
-        relation, features, followed = self.follower(
-            record.features, given, record.output, record.training
+        features, scores, outputs, holds = (
+            record.features,
+            record.scores,
+            tensors(record.output),
+            None,
         )
-        record.classes_last = record.classes_last and relation.axis != 1
-        placed = self.keys.mask is not None or self.keys.coords is not None
-        if self.in_model and (relation.changed or (relation.matters and placed)):
-            raise refusal(logits, "edited ones, which only wrap can follow")
-        if record.scores is None:
-            return features, followed, None
-        return features, relation.crop(logits, followed), followed
+        if is_eager():
+            given = logits if scores is None else scores
+            holds = self.follower(features, given, outputs, record.training)
+        if (relation := self.follower.relation).needs_output:
+            placed = self.keys.mask is not None or self.keys.coords is not None
+            if self.in_model and (relation.kind == "edited" or placed):
+                raise refusal(logits, "edited ones, which only wrap can follow")
+            shown = relation.scores(outputs)
+            if relation.kind == "edited":
+                edited = to_logits(shown).to(logits.device).movedim(1, -1)
+                logits = edited.reshape(logits.movedim(1, -1).shape).movedim(-1, 1)
+            features, logits = relation.crop(features, shown), relation.crop(logits, shown)
+            scores = scores if scores is None else relation.crop(scores, shown)
+        if holds is not None and not record.training:
+            logits = logits.where(holds, torch.nan)  # which makes the points invalid
+        return features, logits, scores
 
     def _features(self, output: Any) -> Tensor:
         where: Any = self.features
@@ -231,7 +332,8 @@ class Tap:
                 f"Expected features under {where!r} of the output, received {describe(output)} "
                 "without them. Pass features= a function of the output."
             )
-        return features
+        last = self.head._is_last(features)
+        return check_features(features.movedim(-1, 1) if last else features, self.head.in_features)
 
 
 def _differ(a: Tensor | None, b: Tensor | None) -> bool:

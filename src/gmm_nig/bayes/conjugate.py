@@ -7,8 +7,6 @@ from ..support.internals import FixedPrecision
 from ..support.precision import TINY
 from .moments import Moments
 
-__all__ = ["ConjugatePosterior"]
-
 
 class ConjugatePosterior(FixedPrecision):
     """Posteriors of M Gaussians, from a weighted count n, mean x̄ and scatter S of each.

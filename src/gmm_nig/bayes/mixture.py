@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import kernels
 from ..config import HeadConfig
-from ..kernels.reference import whiten
+from ..kernels.plain.density import scores, whiten
 from ..support.collectives import Ranks
 from ..support.internals import FixedPrecision, in_backward
 from ..support.precision import TINY, at_least_float32
@@ -16,10 +16,9 @@ from .nig import NIGPosterior
 from .sinkhorn import SinkhornEM
 from .whitening import whitening_matrix
 
-__all__ = ["ClassMixture", "join"]
-
 _MEAN_PRIOR = 0.02  # κ₀ of a component's mean about its class's
 _APART = 1.5  # each coordinate of the prior mean of a class with no data, if it is an anchor
+_ABSENT = -1e4  # a logit
 _FULL_UPDATE = 16  # fewer points of a class than this make it forget less
 
 
@@ -31,7 +30,7 @@ class ClassMixture(FixedPrecision):
 
     Attributes:
         count, mean, scatter: The statistics in float64: (M,), (M, D), (M, D, D).
-        points, evidence: Each class's points so far, raw and discounted, (C,).
+        points, effective: Each class's points so far, and their effective number, (C,).
         projection: P, (D, F), if F is above `max_features`. All else is then of P·x.
         center, matrix: The whitening z = matrix·(P·x − center).
         posterior: The NIG posterior of the components, in whitened coordinates.
@@ -43,7 +42,7 @@ class ClassMixture(FixedPrecision):
     mean: Tensor
     scatter: Tensor
     points: Tensor
-    evidence: Tensor
+    effective: Tensor
     center: Tensor
     matrix: Tensor
     loc: Tensor
@@ -65,7 +64,7 @@ class ClassMixture(FixedPrecision):
             "mean": [m, d],
             "scatter": [m, d, d],
             "points": [c],
-            "evidence": [c],
+            "effective": [c],
         }
         single = {"center": [d], "matrix": [d, d], "loc": [m, d], "inverse_scale": [m, d]}
         single |= {"exponent": [m], "offset": [m], "known": [c]}
@@ -93,9 +92,21 @@ class ClassMixture(FixedPrecision):
         """The classes that have statistics, (C,)."""
         return self.known > 0
 
-    def average(self, values: Tensor) -> float:
-        """The mean of one value a class, (C,), over the points so far."""
-        return float(self.points @ values.to(self.points.device).double() / self.points.sum())
+    def log_frequency(self) -> Tensor:
+        """Of each class among the points so far, against the commonest, (C,)."""
+        points = self.points.clamp_min(1)
+        return (points / points.max()).log().to(self.known)
+
+    def discriminant(self) -> tuple[Tensor, Tensor]:
+        """The weight, (C, F), and the bias of the classes' linear discriminant, on the CPU.
+
+        A class with no statistics gets no probability.
+        """
+        parts = *self.density()[:2], self.class_means(), self.log_frequency(), self.present
+        center, matrix, means, prior, present = (part.cpu().double() for part in parts)
+        weight = means @ matrix * present[:, None]
+        bias = prior - means.square().sum(1) / 2 - weight @ center
+        return weight.float(), bias.where(present > 0, _ABSENT).float()
 
     def density(self) -> kernels.Mixture:
         """The predictive, as the kernels take it. A projection has joined the whitening."""
@@ -133,21 +144,19 @@ class ClassMixture(FixedPrecision):
         A class with no statistics is cut into K slices across its widest direction.
         """
         z = (x - self.center) @ self.matrix.T
-        loc, scale, exponent, offset = (
-            part.unflatten(0, (self.num_classes, -1))[classes].transpose(0, 1).unsqueeze(2)
+        own = kernels.Components._make(
+            part.unflatten(0, (self.num_classes, -1))[classes].unsqueeze(1)
             for part in self.density().components
         )
-        t = (z - loc).mul_(scale)
-        scores = (offset - exponent * t.mul_(t).add_(1).log_().sum(-1)).movedim(0, -1)
         start = _slices(z, weights, self.components)
-        return torch.where(self.present[classes, None, None], scores, start)
+        return torch.where(self.present[classes, None, None], scores(z.unsqueeze(2), own), start)
 
     def step(self, x: Tensor, weights: Tensor, counts: Tensor, ranks: Ranks) -> None:
         """One streaming EM step. A class forgets only as far as it is in the batch.
 
         Args:
             x, weights: Some points of each class, (C, P, F), and how many each stands for, (C, P).
-            counts: The batch's points and evidence of each class, (2, C).
+            counts: The batch's points and effective points of each class, (2, C).
         """
         if not torch.compiler.is_compiling() and self._replay is None:
             center, matrix, parts, classes = self._differentiable()
@@ -155,18 +164,20 @@ class ClassMixture(FixedPrecision):
             self._replay = kernels.Mixture(center.clone(), matrix.clone(), parts, classes)
         home, x = self.count.device, self.project(x)
         batch = self.em(x.to(home), self.score(x, weights), weights, full=True).pool(ranks)
-        points, evidence = ranks.total(counts.to(home).double())[0]
-        keep = self.config.momentum ** (points / _FULL_UPDATE).clamp_max(1)
+        points, effective = ranks.total(counts.to(home).double())[0]
+        keep = torch.full_like(points, self.config.momentum) ** (points / _FULL_UPDATE).clamp_max(
+            1
+        )
         self.moments.scale_(keep.repeat_interleave(self.components)).merge_(batch)
         self.points += points
-        self.evidence += evidence
+        self.effective += effective
         self.infer() if self.anchored else self.rewhiten()
 
     def restart(self, moments: Moments, counts: Tensor) -> None:
-        """Replace the statistics, and the points and evidence, (2, C)."""
+        """Replace the statistics, and the points and effective points, (2, C)."""
         self.moments.copy_(moments)
         self.points.copy_(counts[0])
-        self.evidence.copy_(counts[1])
+        self.effective.copy_(counts[1])
         self.rewhiten()
 
     def rewhiten(self) -> None:
@@ -202,29 +213,22 @@ class ClassMixture(FixedPrecision):
         center, matrix = (t.to(self.mean.device).double() for t in (self.center, self.matrix))
         share, class_mean = self.classes()
         present = (self.points > 0).repeat_interleave(k)
-        evidence = self.evidence.repeat_interleave(k) * share
+        effective = self.effective.repeat_interleave(k) * share
         if self.anchored:
             odds = self.config.anchor / (1 - self.config.anchor)
-            posterior.prior_kappa.copy_((odds * evidence).clamp_min(1))
+            posterior.prior_kappa.copy_((odds * effective).clamp_min(1))
         else:
             # Classes with no data sit off the centre, so that even the first step has gradients.
             wave = torch.arange(self.mean.numel(), device=present.device).view_as(self.mean)
-            blank = (
-                wave.unflatten(0, (-1, k))[:, 0]
-                .double()
-                .square()
-                .sin()
-                .sign()
-                .repeat_interleave(k, 0)
-            )
+            blank = wave[::k].double().square().sin().sign().repeat_interleave(k, 0)
             blank = blank * (_APART if self.config.anchor else 0.01)
             means = (class_mean - center) @ matrix.T
             posterior.prior_mean.copy_(means.where(present[:, None], blank))
             posterior.prior_kappa.copy_(torch.where(present, _MEAN_PRIOR, 1.0))
         squares = ((self.scatter @ matrix.T) * matrix.T).sum(1)
-        squares = squares * (evidence / self.count.clamp_min(TINY)).unsqueeze(1)
+        squares = squares * (effective / self.count.clamp_min(TINY)).unsqueeze(1)
         whitened = (self.mean - center) @ matrix.T
-        posterior.moments.copy_(Moments(evidence, whitened, squares.clamp_min(0)))
+        posterior.moments.copy_(Moments(effective, whitened, squares.clamp_min(0)))
         predictive = posterior.predictive()
         predictive = predictive._replace(offset=predictive.offset - math.log(k))
         for buffer, value in zip(self.density().components, predictive, strict=True):

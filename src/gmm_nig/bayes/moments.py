@@ -8,8 +8,6 @@ from torch import Tensor
 from ..support.collectives import Ranks
 from ..support.precision import TINY
 
-__all__ = ["Moments"]
-
 
 class Moments(NamedTuple):
     """Sufficient statistics of M weighted sets of points.

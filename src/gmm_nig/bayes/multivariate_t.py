@@ -8,8 +8,6 @@ from torch.autograd.function import once_differentiable
 
 from .student_t import log_normaliser
 
-__all__ = ["LowRankStudentT", "truncate"]
-
 # Values held at once for a run of points: few enough to stay in a CPU's cache.
 _CPU_TILE, _DEVICE_TILE = 2**18, 2**24
 

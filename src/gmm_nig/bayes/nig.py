@@ -8,8 +8,6 @@ from ..support.precision import TINY
 from .conjugate import ConjugatePosterior
 from .student_t import student_t_components
 
-__all__ = ["NIGPosterior"]
-
 
 class NIGPosterior(ConjugatePosterior):
     """Independent NIG posteriors for M components and D features.

@@ -6,8 +6,6 @@ from torch import Tensor
 from .conjugate import ConjugatePosterior
 from .multivariate_t import LowRankStudentT
 
-__all__ = ["NIWPosterior"]
-
 
 class NIWPosterior(ConjugatePosterior):
     """Exact NIW posteriors for M components and D features.

@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from .moments import Moments
 
-__all__ = ["SinkhornEM"]
-
 
 class SinkhornEM(nn.Module):
     """EM whose E-step is an entropy-regularised transport plan, so that no component starves.

@@ -1,14 +1,15 @@
 """The Student-t density, accurate from very heavy tails to the Gaussian limit."""
 
 import math
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .. import formulas
 from ..kernels import Components
 from ..support.checks import can_read
-
-__all__ = ["log_normaliser", "student_t_components", "student_t_logpdf"]
 
 
 def student_t_logpdf(
@@ -39,7 +40,7 @@ def student_t_logpdf(
     # Beyond 1e100 the density is Gaussian to the last bit; this admits df = inf.
     nu = nu.clamp_max(1e100)
     ratio = ((x.double() - mu) / sigma).square() / nu
-    return (log_normaliser(nu) - sigma.log() - (nu + 1) / 2 * ratio.log1p()).to(dtype)
+    return formulas.score(log_normaliser(nu) - sigma.log(), (nu + 1) / 2, ratio.log1p()).to(dtype)
 
 
 def log_normaliser(df: Tensor) -> Tensor:
@@ -58,3 +59,18 @@ def student_t_components(df: Tensor, loc: Tensor, scale: Tensor) -> Components:
     """The kernel's form of M products of D Student-t densities, from ν (M,), μ and σ (M, D)."""
     offset = loc.shape[1] * log_normaliser(df) - scale.log().sum(1)
     return Components(loc, 1 / (scale * df.sqrt().unsqueeze(1)), (df + 1) / 2, offset)
+
+
+@lru_cache(1024)
+def student_t_quantile(level: float, df: float) -> float:
+    """The t below which the given share lies, for ν ≥ 1.
+
+    With t = √ν·cot θ, the density of θ is in proportion to sin^(ν − 1) θ, which is integrated.
+    """
+    if level < 0.5:
+        return -student_t_quantile(1 - level, df)
+    steps = np.linspace(0, 1, 1 << 14) ** 2  # finer in the tail
+    angles = math.pi / 2 * steps
+    middle = np.sin((angles[1:] + angles[:-1]) / 2) ** (df - 1)
+    tail = np.concatenate([[0], np.cumsum(middle * np.diff(angles))])
+    return math.sqrt(df) / math.tan(np.interp(2 * (1 - level) * tail[-1], tail, angles))

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["discriminant_projection", "whitening_matrix"]
-
 _RIDGE = 1e-3
 
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from ..support.collectives import Ranks
 
-__all__ = ["Reservoir"]
-
 
 class Reservoir:
     """Keeps the rows of lowest priority in each stratum, however they are batched or spread.

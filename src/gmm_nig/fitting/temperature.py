@@ -3,16 +3,14 @@
 import torch
 from torch import Tensor
 
-from ..readout.terms import LOG_FLOOR
+from ..formulas import LOG_FLOOR
 from ..support.checks import check_labels, check_shapes, labelled
-from .weights import Problem, fit_weights, temperature, validate
+from ..support.precision import on_cpu
+from .places import Places
+from .weights import Problem, Weights, agreed, fit_weights, temperature
 
-__all__ = ["fit_temperature"]
 
-
-@torch.inference_mode(False)
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
+@on_cpu()
 def fit_temperature(
     logits: Tensor,
     labels: Tensor,
@@ -53,10 +51,15 @@ def fit_temperature(
     offset = torch.zeros_like(scores[:, :1]).masked_fill(ignored.unsqueeze(1), -torch.inf)
     problem = Problem(scores.unsqueeze(0), scores[:0], offset, labels[keep].cpu(), mass)
     scans = None if groups is None else groups.cpu()[keep.cpu()].unique(return_inverse=True)[1]
+
+    def stages(some: Problem) -> list[Weights]:
+        factor = temperature(some, some.terms[0]).view(1)
+        return [some.shared(factor), fit_weights(some, factor, biases=bias)]
+
+    fitted = stages(problem)[-1]
     if scans is not None and scans.any():
-        halves = scans * 2 // (scans.max() + 1)
-        fitted = validate(problem, halves, mass.new_ones(1), bias, slopes=False).weights
-    else:
-        fitted = fit_weights(problem, temperature(problem, scores).view(1), bias, slopes=False)
+        each = scans.unique()
+        halves = Places(each, each, each * 2 // len(each), len(each))
+        fitted = agreed(problem, problem.shared(mass.new_ones(1)), stages, scans, halves).weights
     shift = fitted.bias.masked_fill(ignored, LOG_FLOOR).to(logits.device)
     return 1 / max(fitted.scales[0, 0].item(), 1e-6), shift

@@ -1,18 +1,15 @@
-"""Student-t mixture densities that never build the N×M×D tensor, and the fused readout."""
+"""The density, which never builds the N×M×D tensor, and the readout, on the best back end."""
 
-from .functional import class_log_density, is_fused, log_density, neighbourhood_sums, predict
-from .parameters import CELL_BITS, Components, Constants, Mixture, Points, Weights
+from .functional import class_log_density, log_density, means_at, predict, terms_of
+from .parameters import Components, Mixture, Weights
 
 __all__ = [
-    "CELL_BITS",
     "Components",
-    "Constants",
     "Mixture",
-    "Points",
     "Weights",
     "class_log_density",
-    "is_fused",
     "log_density",
-    "neighbourhood_sums",
+    "means_at",
     "predict",
+    "terms_of",
 ]

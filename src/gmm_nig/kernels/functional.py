@@ -1,30 +1,25 @@
-"""The public functions: they check shapes, then call an operator or, in export, plain torch."""
+"""The package's functions: they check shapes, then call an operator or plain torch."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..support.internals import is_exporting
-from . import ops, reference
-from .backends import has_kernels
-from .parameters import Components, Constants, Mixture, Points, Weights
-
-__all__ = ["class_log_density", "is_fused", "log_density", "neighbourhood_sums", "predict"]
+from ..support.internals import replaceable
+from ..support.layout import Layout, Pass
+from . import backends, ops
+from .parameters import Components, Mixture, Weights
+from .plain import neighbourhoods, readout
 
 
 def log_density(x: Tensor, components: Components) -> Tensor:
-    """Each component's log-density, offset − exponent·Σ_d log(1 + ((x − μ)·w)²).
-
-    Takes (N, D) and returns (N, M). Otherwise it behaves as :func:`class_log_density`.
-    """
-    if x.ndim != 2:
-        raise ValueError(f"expected points of shape (N, D), received {tuple(x.shape)}")
+    """Each component's log-density: (N, D) to (N, M). See `class_log_density`."""
     mean = components.mean
     no_whitening = mean.new_empty(0), mean.new_empty(0, mean.shape[-1])
     return class_log_density(x, Mixture(*no_whitening, components, len(mean)))
 
 
+@replaceable
 def class_log_density(features: Tensor, mixture: Mixture) -> Tensor:
     """Each class's log-density, log Σ_k exp(log_density(matrix·(x − center))).
 
@@ -33,100 +28,91 @@ def class_log_density(features: Tensor, mixture: Mixture) -> Tensor:
     features, against the parameters as they are now. A non-finite point gives NaN, and a gradient
     of zero if its upstream gradient is zero.
     """
-    mixture = _checked(features, mixture)
-    if is_exporting():
-        return reference.traceable_forward(features, mixture)
-    return ops.density(features, _flat(mixture), mixture.num_classes)[0]
+    return ops.density(features, _checked(features, mixture), mixture.num_classes)[0]
 
 
-def is_fused(values: Tensor) -> bool:
-    """Whether `predict` and `neighbourhood_sums` can take these features or logits."""
-    if is_exporting() or values.dtype == torch.float64:
-        return False
-    return has_kernels(values.device.type, values.device.index)
-
-
-def predict(
-    features: Tensor,
-    logits: Tensor | None,
-    points: Points,
-    mixture: Mixture,
-    weights: Weights,
-    constants: Constants,
-    shortlist: int,
-) -> list[Tensor]:
-    """The fields of `Readout.forward`'s prediction, in one operator and with no gradient."""
+def predict(observed: Pass, mixture: Mixture, weights: Weights, shortlist: int) -> list[Tensor]:
+    """The fields of a `Prediction`: in one operator, unless a gradient is wanted."""
+    features, logits, layout = observed
+    learning = features.requires_grad or (logits is not None and logits.requires_grad)
+    if (learning and torch.is_grad_enabled()) or not is_fused(features):
+        return readout.predict(observed, mixture, weights, shortlist, class_log_density)
     classes, dims = mixture.num_classes, mixture.components.mean.shape[1]
-    _check_points(features, points)
+    _check_layout(features, layout)
     expected = (features.shape[0], classes, *features.shape[2:])
     if logits is not None and (logits.shape != expected or logits.device != features.device):
         raise ValueError(
-            f"expected logits of shape {expected} on {features.device}, one for each point and "
-            f"class, received {tuple(logits.shape)} on {logits.device}"
+            f"Expected logits of shape {expected} on {features.device}, one for each point and "
+            f"class, received {tuple(logits.shape)} on {logits.device}."
         )
-    if weights.correction.shape != (classes, dims) or weights.valid.device != features.device:
+    if weights.correction.shape != (classes, dims) or weights.shared.device != features.device:
         raise ValueError(
-            f"expected a readout for {classes} classes of {dims} features on {features.device}, "
-            f"received one for {tuple(weights.correction.shape)} on {weights.valid.device}; move "
-            "the head to the features' device"
+            f"Expected a readout for {classes} classes of {dims} features on {features.device}, "
+            f"received one for {tuple(weights.correction.shape)} on {weights.shared.device}. Move "
+            "the head to the features' device."
         )
-    parameters = _flat(_checked(features, mixture))
-    _, *layout = points  # torch 2.8 cannot compile a slice of a named tuple
-    return ops.predict(
-        features, logits, parameters, list(weights), list(constants), shortlist, *layout
-    )
+    _, *where = layout  # torch 2.8 cannot compile a slice of a named tuple
+    parameters = _checked(features, mixture)
+    return ops.predict(features, logits, parameters, list(weights), shortlist, *where)
 
 
-def neighbourhood_sums(logits: Tensor, valid: Tensor, index: Tensor, points: Points) -> Tensor:
-    """Around the n real points at `index`, the sums of softmax(logits), the energy and 1.
-
-    Takes logits (N, C) or (B, C, *) and the valid classes, (C,). Returns (n, S, C + 2).
-    """
-    _check_points(logits, points)
-    return ops.neighbourhood_sums(logits.detach(), valid, index, *tuple(points)[1:])
+def terms_of(observed: Pass, mixture: Mixture, weights: Weights, shortlist: int) -> readout.Terms:
+    return readout.terms_of(observed, mixture, weights, shortlist, class_log_density)
 
 
-def _check_points(values: Tensor, points: Points) -> None:
+def means_at(
+    logits: Tensor, valid: Tensor, index: Tensor, layout: Layout, cells: Tensor
+) -> Tensor:
+    """See `plain.neighbourhoods.means_at`."""
+    if not (logits.is_cpu and is_fused(logits)):
+        return neighbourhoods.means_at(logits.detach(), valid, index, layout, cells)
+    _check_layout(logits, layout)
+    _, *where = layout
+    return ops.means_at(logits.detach(), valid, index, cells, *where)
+
+
+@replaceable
+def is_fused(values: Tensor) -> bool:
+    """Whether kernels can take these features or logits."""
+    device = values.device
+    return values.dtype != torch.float64 and backends.has_kernels(device.type, device.index)
+
+
+def _check_layout(values: Tensor, layout: Layout) -> None:
     shape = (values.shape[0], *values.shape[2:])
     count = math.prod(shape)
     for name, expected in ("scans", (count,)), ("coords", (count, 3)), ("mask", (count,)):
-        given = getattr(points, name)
+        given = getattr(layout, name)
         if given is not None and (given.shape != expected or given.device != values.device):
             raise ValueError(
-                f"expected {name} of shape {expected} on {values.device}, received "
-                f"{tuple(given.shape)} on {given.device}"
+                f"Expected {name} of shape {expected} on {values.device}, received "
+                f"{tuple(given.shape)} on {given.device}."
             )
-    if tuple(points.shape) != shape:
-        raise ValueError(f"expected a layout of shape {shape}, received {tuple(points.shape)}")
+    if tuple(layout.shape) != shape:
+        raise ValueError(f"Expected a layout of shape {shape}, received {tuple(layout.shape)}.")
 
 
-def _flat(mixture: Mixture) -> list[Tensor]:
-    return [mixture.center, mixture.matrix, *mixture.components]
-
-
-def _checked(features: Tensor, mixture: Mixture) -> Mixture:
-    """The mixture in the working dtype. The kernels trust these shapes with raw memory."""
+def _checked(features: Tensor, mixture: Mixture) -> list[Tensor]:
+    """The mixture's tensors in the working dtype. The kernels trust these shapes with memory."""
     count, dims = mixture.components.mean.shape
-    width = mixture.matrix.shape[-1]
-    whitening = [(width,), (dims, width)] if len(mixture.matrix) else [(0,), (0, dims)]
+    width, tensors = mixture.matrix.shape[-1], mixture.tensors()
+    whitening = [(width,), (dims, width)] if mixture.matrix.shape[0] else [(0,), (0, dims)]
     expected = [*whitening, (count, dims), (count, dims), (count,), (count,)]
-    received = [tuple(tensor.shape) for tensor in _flat(mixture)]
+    received = [tuple(tensor.shape) for tensor in tensors]
     if received != expected or not 0 < mixture.num_classes <= count or count % mixture.num_classes:
         raise ValueError(
-            f"expected parameters of shapes {expected}, with as many components for each class; "
-            f"received {received} for {mixture.num_classes} classes"
+            f"Expected parameters of shapes {expected}, with as many components for each class, "
+            f"received {received} for {mixture.num_classes} classes."
         )
     if features.ndim < 2 or features.shape[1] != width:
         raise ValueError(
-            f"expected features of shape (N, {width}) or (B, {width}, *), received "
-            f"{tuple(features.shape)}; put the channels on axis 1"
+            f"Expected features of shape (N, {width}) or (B, {width}, *), received "
+            f"{tuple(features.shape)}. Put the channels on axis 1."
         )
-    center, matrix, *components = (_cast(tensor, features) for tensor in _flat(mixture))
-    return Mixture(center, matrix, Components(*components), mixture.num_classes)
-
-
-def _cast(parameter: Tensor, features: Tensor) -> Tensor:
     dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
-    if parameter.dtype == dtype and parameter.device == features.device:
-        return parameter.detach() if parameter.requires_grad else parameter
-    return parameter.detach().to(features.device, dtype)
+    return [
+        t
+        if t.dtype == dtype and t.device == features.device and not t.requires_grad
+        else t.detach().to(features.device, dtype)
+        for t in tensors
+    ]

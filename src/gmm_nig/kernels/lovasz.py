@@ -12,8 +12,6 @@ Reference: Berman, Triki and Blaschko, "The Lovász-Softmax loss" (2018).
 import torch
 from torch import Tensor
 
-__all__ = ["slopes_by_radix", "slopes_by_sorting"]
-
 
 def slopes_by_sorting(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
     """∂loss/∂p of each class, (C, N), from p − one-hot, (C, N), by one sort of fixed shape."""
@@ -29,7 +27,7 @@ def slopes_by_sorting(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor
 
 def slopes_by_radix(residual: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
     """The same for float32 on the CPU, sorting only the errors whose slope is not zero."""
-    from .cpu_lovasz import fill_slopes  # Numba loads on first use.
+    from .cpu.lovasz import fill_slopes  # Numba loads on first use.
 
     slopes = torch.zeros(residual.shape, dtype=residual.dtype, device="cpu")
     bits = residual.contiguous().view(torch.int32)

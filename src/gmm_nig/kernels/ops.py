@@ -5,20 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backends, threads  # noqa: F401  # threads must note the process before any fork
-from .parameters import Components, Constants, Mixture, Points, Weights
-
-__all__ = ["density", "neighbourhood_sums", "predict"]
-
-
-def _planes(tensor: Tensor) -> Tensor:
-    """(N, rows) or (B, rows, *) as (B, rows, S); no copy if contiguous or channels-last."""
-    return tensor.T[None] if tensor.ndim == 2 else tensor.flatten(2)
-
-
-def _mixture(parameters: list[Tensor], num_classes: int) -> Mixture:
-    center, matrix, *components = parameters
-    return Mixture(center, matrix, Components(*components), num_classes)
+from ..support.layout import Layout, Pass
+from ..support.points import planes
+from . import backends, plain, threads, trials  # noqa: F401  # threads notes the process at once
+from .parameters import Mixture, Weights
+from .plain import neighbourhoods
 
 
 def _empty_density(
@@ -31,10 +22,7 @@ def _empty_density(
 
 def _density(features: Tensor, parameters: list[Tensor], classes: int) -> tuple[Tensor, Tensor]:
     out, snapshot = _empty_density(features, parameters, classes)
-    if out.numel():
-        backends.of(features).forward(
-            _planes(features), _mixture(parameters, classes), _planes(out)
-        )
+    _run_density(False, features, Mixture.of(parameters, classes), out)
     return out, snapshot
 
 
@@ -45,20 +33,37 @@ def _empty_gradient(features: Tensor, *_: Any) -> Tensor:
 
 
 def _gradient(features: Tensor, parameters: list[Tensor], upstream: Tensor) -> Tensor:
-    out, mixture = _empty_gradient(features), _mixture(parameters, upstream.shape[1])
-    if out.numel():
-        backends.of(features).backward(_planes(features), mixture, _planes(upstream), _planes(out))
+    out = _empty_gradient(features)
+    _run_density(True, features, Mixture.of(parameters, upstream.shape[1]), upstream, out)
     return out
 
 
-def _points(values: Tensor, layout: Any) -> Points:
-    return Points((values.shape[0], *values.shape[2:]), *layout)
+def _run_density(gradient: bool, features: Tensor, mixture: Mixture, *others: Tensor) -> None:
+    def call(backend: Any) -> None:
+        kernel = backend.backward if gradient else backend.forward
+        kernel(planes(features), mixture, *map(planes, others))
+
+    if others[-1].numel():
+        backends.run(
+            features,
+            (gradient, features.ndim == 2, *_sizes(mixture)),
+            lambda backend: trials.density(backend, features, mixture, gradient),
+            call,
+        )
+
+
+def _sizes(mixture: Mixture) -> tuple[Any, ...]:
+    return mixture.matrix.shape, mixture.components.mean.shape, mixture.num_classes
+
+
+def _layout(values: Tensor, where: Any) -> Layout:
+    return Layout((values.shape[0], *values.shape[2:]), *where)
 
 
 def _empty_prediction(features: Tensor, _: Any, __: Any, weights: Any, *___: Any) -> list[Tensor]:
     batch, _, *grid = features.shape
     labels = features.new_empty(batch, *grid, dtype=torch.int64)
-    probs = features.new_empty(batch, weights[0].shape[0], *grid, dtype=torch.float32)
+    probs = features.new_empty(batch, weights[1].shape[0], *grid, dtype=torch.float32)
     return [labels, probs, *(probs.new_empty(batch, *grid) for _ in range(5))]
 
 
@@ -67,35 +72,46 @@ def _predict(
     logits: Tensor | None,
     parameters: list[Tensor],
     weights: list[Tensor],
-    constants: list[float],
     shortlist: int,
-    *layout: Any,
+    *where: Any,
 ) -> list[Tensor]:
-    labels, probs, *summaries = out = _empty_prediction(features, logits, parameters, weights)
-    if labels.numel():
-        backends.of(features).predict(
-            _planes(features),
-            None if logits is None else _planes(logits),
-            _points(features, layout),
-            _mixture(parameters, probs.shape[1]),
-            Weights(*weights),
-            Constants(*constants),
-            shortlist,
-            [_planes(probs), labels, *summaries],
+    out = _empty_prediction(features, logits, parameters, weights)
+    observed = Pass(features, logits, _layout(features, where))
+    mixture = Mixture.of(parameters, out[1].shape[1])
+
+    def log_density(points: Tensor, mixture: Mixture) -> Tensor:
+        return _density(points, mixture.tensors(), mixture.num_classes)[0]
+
+    def call(backend: Any) -> None:
+        if backend is not plain:
+            return backend.predict(observed, mixture, Weights(*weights), shortlist, out)
+        fields = plain.predict(observed, mixture, Weights(*weights), shortlist, log_density)
+        for target, field in zip(out, fields, strict=True):
+            target.copy_(field)
+
+    if out[0].numel():
+        kinds = [given if given is None else given.dtype for given in (logits, *where[1:])]
+        backends.run(
+            features,
+            (features.ndim, shortlist, *kinds, *_sizes(mixture)),
+            lambda backend: trials.predict(backend, observed, mixture, shortlist),
+            call,
         )
     return out
 
 
-def _empty_sums(logits: Tensor, _: Tensor, index: Tensor, *layout: Any) -> Tensor:
-    shape = index.shape[0], _points(logits, layout).num_scales, logits.shape[1] + 2
+def _empty_means(logits: Tensor, _: Tensor, index: Tensor, cells: Tensor, *__: Any) -> Tensor:
+    shape = index.shape[0], cells.shape[0], logits.shape[1] + 1
     return logits.new_empty(shape, dtype=torch.float32)
 
 
-def _sums(logits: Tensor, valid: Tensor, index: Tensor, *layout: Any) -> Tensor:
-    out, points = _empty_sums(logits, valid, index, *layout), _points(logits, layout)
-    if out.numel():
-        backends.of(logits).neighbourhood_sums(_planes(logits), valid, index, points, out)
-    return out
+def _means(logits: Tensor, valid: Tensor, index: Tensor, cells: Tensor, *where: Any) -> Tensor:
+    def call(backend: Any) -> Tensor:
+        means_at = getattr(backend, "means_at", neighbourhoods.means_at)
+        return means_at(logits, valid, index, _layout(logits, where), cells).contiguous()
+
+    # The trial of `predict` covers the same kernels.
+    return backends.run(logits, (), lambda _: None, call)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -135,19 +151,19 @@ gradient = _define(
     _gradient,
     _empty_gradient,
 )
-_LAYOUT = "SymInt num_scans, Tensor? scans, Tensor? coords, Tensor? mask, float[] scales"
+_LAYOUT = "SymInt num_scans, Tensor? scans, Tensor? coords, Tensor? mask"
 predict = _define(
     "predict",
-    "(Tensor features, Tensor? logits, Tensor[] parameters, Tensor[] weights, float[] constants,"
-    f" SymInt shortlist, {_LAYOUT}) -> Tensor[]",
+    "(Tensor features, Tensor? logits, Tensor[] parameters, Tensor[] weights, SymInt shortlist,"
+    f" {_LAYOUT}) -> Tensor[]",
     _predict,
     _empty_prediction,
 )
-neighbourhood_sums = _define(
-    "neighbourhood_sums",
-    f"(Tensor logits, Tensor valid, Tensor index, {_LAYOUT}) -> Tensor",
-    _sums,
-    _empty_sums,
+means_at = _define(
+    "means_at",
+    f"(Tensor logits, Tensor valid, Tensor index, Tensor cells, {_LAYOUT}) -> Tensor",
+    _means,
+    _empty_means,
 )
 torch.library.register_autograd(density, _backward, setup_context=_save)
 torch.library.register_autograd(gradient, _refuse)

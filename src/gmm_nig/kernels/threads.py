@@ -9,8 +9,6 @@ import torch
 
 from ..support.internals import LIBRARY
 
-__all__ = ["on_each_thread"]
-
 _PROCESS = os.getpid()
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

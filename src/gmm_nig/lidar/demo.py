@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gmm_nig import Report
 from gmm_nig.lidar.config import Config, Hardware
 from gmm_nig.lidar.datasets import Scan
 from gmm_nig.lidar.evaluation import assess
@@ -18,7 +19,6 @@ from gmm_nig.lidar.runs import Workspace, describe, thin
 from gmm_nig.lidar.segmenter import CHECKPOINT
 from gmm_nig.lidar.shifts import SHIFTS
 from gmm_nig.lidar.simulate import write_simulated
-from gmm_nig.report import Report
 from gmm_nig.support.files import replacing
 
 __all__ = ["recipe", "run_demo", "simulate"]

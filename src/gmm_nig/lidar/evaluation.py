@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from gmm_nig import Report
 from gmm_nig.lidar.datasets import Benchmark, Scan
 from gmm_nig.lidar.methods import METHODS
 from gmm_nig.lidar.methods.ours import GMMNIG
 from gmm_nig.lidar.projection import RangeImage
 from gmm_nig.lidar.segmenter import Segmenter, to_points
-from gmm_nig.report import Collector, Outcome, Report
-from gmm_nig.report.collector import Answer
+from gmm_nig.report.collector import Answer, Collector, Outcome
 from gmm_nig.report.evaluation import OURS, baselines, temperatures
 from gmm_nig.report.scorer import Scorer
 from gmm_nig.support.collectives import Ranks
@@ -26,6 +26,7 @@ __all__ = ["Result", "assess", "evaluate", "results"]
 
 Result = dict[str, Any]
 
+_FALSE_ALARMS = 0.05
 _RANGES = (0, 10, 20, 30, 50, math.inf)
 
 
@@ -77,19 +78,22 @@ def assess(
         seconds += time.perf_counter() - start
 
         # As in a submission, where every point needs a real class.
-        own = Answer(out.probs, out.labels.clamp_min(1), out.confidence)
+        ours = out._replace(labels=out.labels.clamp_min(1))
+        answers = [(title, ours), *(_baselines(method, view, refine) if others else ())]
+        outcome = Outcome(scan.name, answers, out.labels > 0, truth, place=scan.group)
+        if isinstance(method, GMMNIG):
+            _, drift, coverage, alarm = (part.item() for part in method.uq.health(_FALSE_ALARMS))
+            outcome = outcome._replace(drift=drift, coverage=coverage, alarm=bool(alarm))
+        collector.add(outcome._replace(grid=view.winner, coords=points[:, :3]))
+        own = Answer(ours.probs, ours.labels, ours.confidence)
         if metric is not None:
             metric.update(own.probs, truth, predicted=own.labels)
-        answers = [(title, own), *(_baselines(method, view, refine) if others else ())]
-        drift = math.nan if out.drift is None else float(out.drift[0])
-        place = {"grid": view.winner, "coords": points[:, :3]}
-        collector.add(Outcome(scan.name, answers, out.labels > 0, truth, drift, **place))
         for (near, far), scorer in bands.items():
             inside = ((near <= view.range) & (view.range < far)).nonzero()[:, 0]
             scorer.add(*(values.index_select(0, inside) for values in (*own, truth)))  # type: ignore[union-attr]
 
     report = collector.report()
-    report.colours = [category.colour for category in benchmark.categories]
+    report.false_alarms = _FALSE_ALARMS if isinstance(method, GMMNIG) else None
     ranges = {
         f"{near}–{far} m" if far < math.inf else f"over {near} m": scores
         for (near, far), scorer in bands.items()
@@ -107,7 +111,8 @@ def results(report: Report) -> dict[str, Result]:
     """Each method's figures as plain JSON, with None where undefined.
 
     They hold its `expected_accuracy`, and with labels `Reliability`'s scores, the curves and the
-    scores by class. The last also holds each scan's `drift`, and the error of the `worst` scans.
+    scores by class. The last also holds each scan's `drift` and `coverage_by_scan`, the names of
+    those that rang `alarms`, and the error of the `worst` scans.
     """
     rows: dict[str, Result] = {}
     row: Result
@@ -118,14 +123,18 @@ def results(report: Report) -> dict[str, Result]:
             row |= _scalars(scores) | {key: scores[key] for key in ("diagram", "risk")}
             row["classes"] = {n: {"iou": i, "count": sum(c)} for n, i, c in list(classes)[1:]}
     row["drift"] = {scan.name: scan.drift for scan in report.scans if not math.isnan(scan.drift)}
-    row["worst"] = {scan.name: 1 - scan.standing[1] for scan, _ in report.worst}
+    row["worst"] = {scan.name: 1 - scan.standing[1] for scan, *_ in report.worst}
+    row["coverage_by_scan"] = {
+        s.name: s.coverage for s in report.scans if not math.isnan(s.coverage)
+    }
+    row["alarms"] = [scan.name for scan in report.alarms]
     return _plain(rows)
 
 
 def _baselines(method: Any, view: RangeImage, refine: bool) -> Iterator[tuple[str, Answer]]:
     """From the logits of the method's latest pass."""
-    head, (features, logits, _) = method.uq.head, method.uq.observe()
-    for title, answer in baselines(head, flat(head.logits(features, logits))):
+    head = method.uq.head
+    for title, answer in baselines(head, flat(head._logits(method.uq._observe()))):
         probs, labels, _ = to_points(view, answer.probs.T.unflatten(1, view.winner.shape), refine)
         yield title, Answer(probs, labels.clamp_min(1), probs.amax(1))
 
@@ -144,4 +153,4 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    return None if math.isnan(value) else value
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gmm_nig import Prediction, entropy
 from gmm_nig.lidar import knn
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.files import save
 from gmm_nig.lidar.methods import build
 from gmm_nig.lidar.projection import RangeImage, project
-from gmm_nig.prediction import Prediction, entropy
 
 __all__ = ["CHECKPOINT", "Segmenter", "to_points"]
 

@@ -8,8 +8,6 @@ within 1e-6 of −1. These depend on ranks alone.
 import torch
 from torch import Tensor
 
-__all__ = ["area_under_risk", "area_under_roc", "average_precision", "compress", "exact", "split"]
-
 
 def exact(columns: Tensor) -> Tensor:
     """The exact table of columns (score, negative mass, positive mass), (3, N), in any order."""

@@ -11,8 +11,6 @@ from ..support.checks import check_labels, check_shapes, labelled
 from ..support.internals import FixedPrecision
 from . import ranking
 
-__all__ = ["Diagram", "Reliability", "RiskCoverage", "auroc"]
-
 _RESOLUTION = 2**15
 _CHUNK = 2**17  # values at a time, so that temporaries stay in the cache
 _LOG_ODDS = 17.0  # beyond those of any float32 confidence below 1
@@ -178,7 +176,10 @@ class Reliability(FixedPrecision, Metric):
     ) -> None:
         """Each is (N,). The last four are p of the guess and of the truth, Σp², and the score."""
         # Edges are rounded as the input was, so that a float32 0.3 lies on its edge.
-        cell = torch.bucketize(confidence, torch.arange(1, self.bins).to(confidence) / self.bins)
+        cell = torch.bucketize(
+            confidence,
+            torch.arange(1, self.bins, device=confidence.device).to(confidence) / self.bins,
+        )
         mass, confidence, own = mass.double(), confidence.double(), own.double()
         right = mass * (guess == truth)
         nll = -own.clamp_min(torch.finfo(torch.float32).tiny).log()
@@ -207,7 +208,8 @@ class Reliability(FixedPrecision, Metric):
         Keys:
             iou: TP / (TP + FP + FN), (C,); NaN for a class that is ignored, or is neither a label
                 nor a prediction.
-            miou: Their mean without the NaNs. SemanticKITTI's evaluator scores those as 0.
+            recall: TP / (TP + FN), (C,); NaN for a class that is no label.
+            miou: The mean IoU without the NaNs. SemanticKITTI's evaluator scores those as 0.
             accuracy: The share of right points.
             ace: The adaptive calibration error: the mean gap over bins of equal mass.
             ace_equal_width: The average calibration error: the mean gap over the bins among
@@ -238,6 +240,7 @@ class Reliability(FixedPrecision, Metric):
             "aupr": ranking.average_precision(scores),
             "aurc": ranking.area_under_risk(scores),
             "iou": iou,
+            "recall": hits / self.confusion.sum(1),
             "count": self.count.clone(),
         }
 
@@ -251,7 +254,10 @@ class Reliability(FixedPrecision, Metric):
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             table = self._ranked()
         right, wrong = ranking.split(table, table[1:], steps).cumsum(1)
-        return RiskCoverage(torch.arange(1, steps + 1).to(table) / steps, wrong / (right + wrong))
+        return RiskCoverage(
+            torch.arange(1, steps + 1, device=table.device).to(table) / steps,
+            wrong / (right + wrong),
+        )
 
     def _ranked(self) -> Tensor:
         if self.rank == "entropy":

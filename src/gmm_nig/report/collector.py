@@ -1,6 +1,5 @@
 """From each scan's predictions to a `Report`, keeping one short row of each."""
 
-import heapq
 import math
 import pickle
 from collections.abc import Iterable, Sequence
@@ -11,13 +10,14 @@ from torch import Tensor
 
 from ..prediction import Prediction
 from ..support.collectives import Ranks
+from ..support.precision import with_float64
 from .report import Report, ScanRow, Shown
 from .scorer import Scorer
 from .views import UNLABELLED, View, from_above, on_grid
 
-__all__ = ["Answer", "Collector", "Outcome"]
-
 _PICTURES = 3
+_NOVEL = 0.1  # the share of a scan's points that its picture of novelty shades
+_ALIKE = 0.1  # total variation between the labels' shares, below which two scans show one place
 
 
 class Answer(NamedTuple):
@@ -35,7 +35,8 @@ class Outcome(NamedTuple):
         answers: Each method's title and answer, in the collector's order. They are read in turn.
         real: The points that are there, (N,).
         truth: (N,), with `ignore_index` where there is none. None if the scan has no labels.
-        drift: NaN if the method has none.
+        drift, coverage, alarm: See `Health`. The first two are NaN if the method has none.
+        place: Its name, if it is known.
         grid: The point at each pixel, or −1, (H, W), if the scan is an image.
         image: The picture that the model was given, (1 or 3, H, W).
         coords: Positions in metres, (N, 3).
@@ -45,7 +46,10 @@ class Outcome(NamedTuple):
     answers: Iterable[tuple[str, Answer | Prediction]]
     real: Tensor
     truth: Tensor | None
-    drift: float
+    drift: float = math.nan
+    coverage: float = math.nan
+    alarm: bool = False
+    place: Any = None
     grid: Tensor | None = None
     image: Tensor | None = None
     coords: Tensor | None = None
@@ -67,7 +71,8 @@ class Collector:
         self.scorers = {title: Scorer(len(self.names), ignore_index, ranks) for title in titles}
         self.rows: list[ScanRow] = []
         self.worst: list[Shown] = []
-        self.by_label = torch.zeros(2, len(self.names), dtype=torch.float64, device=ranks.device)
+        home = with_float64(ranks.device)
+        self.by_label = torch.zeros(2, len(self.names), dtype=torch.float64, device=home)
 
     def add(self, scan: Outcome) -> None:
         real, truth, confidence = scan.real, scan.truth, {}
@@ -76,20 +81,40 @@ class Collector:
             if truth is not None:
                 self.scorers[title].add(answer.probs, answer.labels, confidence[title], truth)
             if title == self.titles[-1]:
-                labels = answer.labels
-        for total, values in zip(self.by_label, (real, confidence[self.titles[-1]]), strict=True):
-            total.index_add_(0, labels, values.double())
-
-        accuracy, points = math.nan, int(real.sum())
+                ours = answer
+        labels, accuracy, points = ours.labels, math.nan, int(real.sum())
+        by_label, home = torch.zeros_like(self.by_label), self.by_label.device
+        for total, values in zip(by_label, (real, confidence[self.titles[-1]]), strict=True):
+            total.index_add_(0, labels.to(home), values.to(home).double())
+        self.by_label += by_label
         if truth is not None:
             known = truth != self.ignore_index
-            accuracy = float(((labels == truth) & known).sum().double() / known.sum())
+            accuracy = float(((labels == truth) & known).sum().cpu().double() / known.sum().cpu())
             truth = truth.where(known, UNLABELLED)
-        means = {t: float(confidence[t].sum().double() / points) for t in self.titles}
-        self.rows.append(row := ScanRow(scan.name, points, scan.drift, accuracy, means))
-        if points and (len(self.worst) < _PICTURES or row.standing < self.worst[-1].row.standing):
-            ends = {title: confidence[title] for title in (self.titles[0], self.titles[-1])}
-            self.worst = _worst([*self.worst, Shown(row, _views(scan, labels, truth, ends))])
+
+        def mean(values: Tensor | None) -> float:
+            return (
+                math.nan if values is None else float(values.where(real, 0).sum().cpu() / points)
+            )
+
+        others = {name: getattr(ours, name, None) for name in ("trust", "novelty")}
+        means, health = {t: mean(confidence[t]) for t in self.titles}, (scan.coverage, scan.alarm)
+        row = ScanRow(
+            scan.name, points, scan.drift, accuracy, means, *health, *map(mean, others.values())
+        )
+        self.rows.append(row)
+        shown = Shown(row, [], scan.place, (by_label[0] / max(points, 1)).cpu())
+        self.worst = _worst([*self.worst, *[shown] * (points > 0)])
+        if any(each is shown for each in self.worst):
+            ends = {f"{t}: confidence": confidence[t] for t in (self.titles[0], self.titles[-1])}
+            if others["trust"] is not None:
+                ends["Trust"] = others["trust"]
+            if others["novelty"] is not None:
+                novelty = others["novelty"].float()
+                usual = novelty[real].sort().values
+                above = 1 - torch.searchsorted(usual, novelty) / len(usual)
+                ends["Novelty"] = (above / _NOVEL).clamp_max(1)
+            shown.views.extend(_views(scan, labels, truth, ends))
 
     def report(self) -> Report:
         parts = _gathered((self.rows, self.worst), self.ranks)
@@ -108,7 +133,18 @@ class Collector:
 
 
 def _worst(scans: list[Shown]) -> list[Shown]:
-    return heapq.nsmallest(_PICTURES, scans, lambda shown: shown.row.standing)
+    """The worst scan of each of the worst places."""
+
+    def alike(a: Shown, b: Shown) -> bool:
+        if a.place is not None and b.place is not None:
+            return a.place == b.place
+        return float((a.shares - b.shares).abs().sum()) / 2 < _ALIKE
+
+    worst: list[Shown] = []
+    for scan in sorted(scans, key=lambda shown: shown.row.standing):
+        if len(worst) < _PICTURES and not any(alike(scan, other) for other in worst):
+            worst.append(scan)
+    return worst
 
 
 def _views(

@@ -1,72 +1,84 @@
 """A report on any model that has a head, from the batches of a loader."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..fitting.reader import Batch, Reader
-from ..fitting.witnesses import Witnesses, sketch_at
+from ..formulas import TEMPERATURE
 from ..head import GMMNIGHead
-from ..prediction import Prediction
-from ..support.checks import check_labels
+from ..prediction import Prediction, with_origin
+from ..saving.state import TRAINED
+from ..support.checks import class_list
+from ..support.identity import digests, recognises
 from ..support.layout import match_labels, resample
-from ..support.points import flat, is_grid
-from ..support.trees import tensors
+from ..support.points import flat
 from .collector import Answer, Collector, Outcome
 from .report import Report
 
-if TYPE_CHECKING:
-    from ..attach import Handle
-
-__all__ = ["OURS", "baselines", "evaluate", "temperatures"]
-
 OURS = "GMM-NIG"
+
+# Of the latest pass: the model's arguments, the mask as it was given, and the head's prediction.
+Seen = Callable[[], tuple[list[Tensor], Tensor | None, Callable[..., Prediction]]]
 
 
 @torch.no_grad()
-def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = None) -> Report:
+def evaluate(
+    head: GMMNIGHead,
+    reader: Reader,
+    seen: Seen,
+    class_names: Sequence[str] | None,
+    names: Iterable[str] | Callable[[Any], Any] | None,
+    false_alarms: float,
+) -> Report:
     """See `Handle.evaluate`."""
-    uq.check()
-    head, ranks, given = uq.head, reader.ranks, [None]
-    names = [f"class {c}" for c in range(head.num_classes)] if class_names is None else class_names
-    if isinstance(names, Mapping):  # such as a Hugging Face config's id2label
-        names = [names[c] for c in range(head.num_classes) if c in names]
-    if isinstance(names, str) or len(names) != head.num_classes:
-        raise ValueError(
-            f"Expected a list of {head.num_classes} class_names, received {len(names)}. Name "
-            "every channel of the logits, also an ignored one."
-        )
-
-    def run(*arguments: Any) -> Any:
-        """The reader brings labels down to the classifier's grid, and a score needs them whole."""
-        result = reader.run(*arguments)
-        given[0] = result[1]
-        return result
-
-    titles = [*temperatures(head), OURS]
-    collector = Collector(titles, names, head.ignore_index, ranks)
+    classes, ranks = class_list(class_names or head.class_names, head.num_classes), reader.ranks
+    collector = Collector([*temperatures(head), OURS], classes, head.ignore_index, ranks)
     rank, broken, added = f" of rank {ranks.rank}" * (ranks.size > 1), 0, False
-    witnesses = Witnesses(head.witnesses)
+    found = [torch.empty(0, dtype=torch.int64, device="cpu")]
+    titles: Iterator[Any] | None = None if names is None or callable(names) else iter(names)
+
+    def run(raw: Any, change: Any) -> Any:
+        nonlocal titles
+        if callable(names):
+            own = names(raw)
+            titles = iter([own] if isinstance(own, str) else own)
+        return reader.run(raw, change)
+
     for batch in replace(reader, run=run):
-        sketches = sketch_at(batch.features, batch.real.nonzero()[:, 0])
-        witnesses.add(sketches.cpu(), batch.layout.num_scans)
-        mask, own = batch.layout.mask, batch.observed.logits
+        (_, own, layout), (inputs, mask, predict) = batch.observed, seen()
+        out = predict(batch.observed)
+        health = zip(
+            *(part.tolist() for part in head._health(out, layout, false_alarms)), strict=True
+        )
+        if batch.labels is not None:
+            found.append(digests(batch.labels, layout).cpu())
         added = own is not None and own.shape[1] < head.num_classes
-        broken += int((~batch.real if mask is None else mask & ~batch.real).sum())
-        scans = _images(uq, batch, given[0]) if _is_image(batch) else _lists(head, batch)
-        for scan in scans:
-            collector.add(scan._replace(name=f"scan {len(collector.rows)}{rank}"))
+        broken += int((~batch.real if layout.mask is None else layout.mask & ~batch.real).sum())
+        is_image = len(layout.shape) == 3 and layout.has_windows and layout.scans is None
+        scans = _images(head, batch, out, inputs, mask) if is_image else _lists(head, batch, out)
+        for scan, (_, drift, coverage, alarm) in zip(scans, health, strict=True):
+            name = f"scan {len(collector.rows)}{rank}" if titles is None else next(titles, None)
+            if name is None:
+                raise ValueError(
+                    f"Expected a name for each scan, received none for scan "
+                    f"{len(collector.rows)}. Pass one for each, also in a batch of several."
+                )
+            collector.add(
+                scan._replace(name=str(name), drift=drift, coverage=coverage, alarm=alarm)
+            )
     report = collector.report()
-    if witnesses.recognised(ranks):
+    report.false_alarms = false_alarms
+    if recognises(head.digests, *ranks.joined([torch.cat(found)])):
         report.notes.append(
             "The head was fitted on some of these scans, so its figures and the temperature's "
             "are optimistic. Evaluate on others for a fair comparison."
         )
-    if broken := int(ranks.total(torch.tensor([broken]))[0]):
+    if broken := int(ranks.total(torch.tensor([broken], device="cpu"))[0]):
         report.notes.append(f"Left out {broken:,} points whose features or logits are not finite.")
     if added:
         report.notes.append("The baselines take the added classes' logits from our density.")
@@ -75,9 +87,9 @@ def evaluate(uq: "Handle", reader: Reader, class_names: Sequence[str] | None = N
 
 def temperatures(head: GMMNIGHead) -> dict[str, float]:
     """The baselines that a head has, by title. A fit without labels leaves no temperature."""
-    if not (head.hosted or head.status.trained):
+    if head.status.logits != TRAINED:
         return {}
-    fitted = float(head.readout.evidence.temperature)
+    fitted = float(head.readout.shared[TEMPERATURE])
     return {"Softmax": 1.0} | ({} if fitted == 1 else {"Temperature": fitted})
 
 
@@ -92,60 +104,39 @@ def baselines(head: GMMNIGHead, logits: Tensor | None) -> Iterator[tuple[str, An
         yield title, Answer(probs, labels, probs.gather(1, labels[:, None])[:, 0])
 
 
-def _is_image(batch: Batch) -> bool:
-    return batch.features.ndim == 4 and is_grid(batch.features) and batch.layout.scans is None
-
-
-def _answers(head: GMMNIGHead, logits: Tensor | None, ours: Any) -> Iterator[tuple[str, Any]]:
-    yield OURS, ours
-    yield from baselines(head, logits)
-
-
-def _lists(head: GMMNIGHead, batch: Batch) -> Iterator[Outcome]:
+def _lists(head: GMMNIGHead, batch: Batch, out: Prediction) -> Iterator[Outcome]:
     """Each scan of a batch that is not one of images."""
-    out, layout = head.predict(*batch.observed).flat(), batch.layout
+    out, layout, truth = out.flat(), batch.observed.layout, batch.labels
     logits = None if batch.logits is None else flat(batch.logits)
-    truth = batch.labels
     truth = truth if truth is None else truth.where(truth < head.num_classes, head.ignore_index)
     ids = layout.scan_ids(head.device)
     for index in ids.argsort(stable=True).split(ids.bincount(minlength=layout.num_scans).tolist()):
         part = slice(None) if layout.num_scans == 1 else index
-        ours = Answer(out.probs[part], out.labels[part], out.confidence[part])
-        yield Outcome(
-            "",
-            _answers(head, None if logits is None else logits[part], ours),
-            batch.real[part],
-            None if truth is None else truth[part],
-            float(out.drift[index[:1]].mean()),
-            coords=None if layout.coords is None else layout.coords[part],
-        )
+        own, given, coords = (t if t is None else t[part] for t in (logits, truth, layout.coords))
+        answers = _answers(head, Prediction._make(field[part] for field in out), own)
+        outcome = Outcome("", answers, batch.real[part], given)
+        yield outcome._replace(place=_place(batch, index), coords=coords)
 
 
-def _images(uq: "Handle", batch: Batch, labels: Tensor | None) -> Iterator[Outcome]:
+def _images(
+    head: GMMNIGHead, batch: Batch, out: Prediction, inputs: list[Tensor], mask: Tensor | None
+) -> Iterator[Outcome]:
     """Each image, at the size of its labels, or else at that of the model's input."""
-    head, layout, record = uq.head, batch.layout, uq.tap.thread.record
-    call, count = record.call if record else None, layout.num_scans
-    inputs = [t for t in tensors(call) if t.ndim == 4 and len(t) == count]
-    inputs = [
-        t for t in inputs if min(t.shape[2] - layout.shape[1], t.shape[3] - layout.shape[2]) >= 0
-    ]
-    labels = labels if labels is None else match_labels(labels, batch.features)
-    size = (labels if labels is not None else inputs[0] if inputs else batch.features).shape[-2:]
-    shape = (count, *size)
-
-    real = resample(batch.real.view(layout.shape), shape)
-    if layout.mask is not None and shape != layout.shape:
-        mask = match_labels(uq.tap.keys.find("mask", call), batch.features)
-        real = real & resample(mask, shape).bool()
+    (features, _, layout), labels = batch.observed, batch.given
+    count, height, width = layout.shape
+    inputs = [t for t in inputs if t.ndim == 4 and len(t) == count]
+    inputs = [t for t in inputs if t.shape[2] >= height and t.shape[3] >= width]
+    size = (labels if labels is not None else inputs[0] if inputs else features).shape[-2:]
+    real = resample(batch.real.view(layout.shape), (count, *size))
+    if mask is not None and size != (height, width):
+        real = real & resample(match_labels(mask, features), (count, *size)).bool()
     if labels is not None:
-        labels = check_labels(
-            labels.where(real, head.ignore_index), head.num_classes, head.ignore_index
-        )
-    out = head.predict(*batch.observed)
-    grid = torch.arange(size.numel(), device=real.device).view(size)
+        labels = labels.where(real & (labels < head.num_classes), head.ignore_index)
+    grid, origin = torch.arange(size.numel(), device=real.device).view(size), out._origin
     for item in range(count):
-        one = Prediction._make(field[item, None] for field in out)
-        ours = Prediction(*one[:5]).resize((size[0], size[1])).flat()
+        one = with_origin(type(out)._make(field[item, None] for field in out), origin)
+        if origin is not None and origin.scores is not None:
+            with_origin(one, origin._replace(scores=origin.scores[item, None]))
         logits = image = coords = None
         if batch.logits is not None:
             logits = flat(
@@ -156,9 +147,22 @@ def _images(uq: "Handle", batch: Batch, labels: Tensor | None) -> Iterator[Outco
         if layout.coords is not None:
             coords = layout.coords.view(*layout.shape, 3)[item, None].movedim(-1, 1)
             coords = flat(_resized(coords, size, "nearest-exact"))
+        answers = _answers(head, one.resize((size[0], size[1])).flat(), logits)
         truth = None if labels is None else labels[item].flatten()
-        answers, drift = _answers(head, logits, ours), float(one.drift[0, 0, 0])
-        yield Outcome("", answers, real[item].flatten(), truth, drift, grid, image, coords)
+        place = _place(batch, grid[0, :1] + item * layout.run)
+        outcome = Outcome("", answers, real[item].flatten(), truth)
+        yield outcome._replace(place=place, grid=grid, image=image, coords=coords)
+
+
+def _answers(
+    head: GMMNIGHead, ours: Prediction, logits: Tensor | None
+) -> Iterator[tuple[str, Answer | Prediction]]:
+    yield OURS, ours
+    yield from baselines(head, logits)
+
+
+def _place(batch: Batch, index: Tensor) -> int | None:
+    return None if batch.groups is None or not len(index) else int(batch.groups[index[0]])
 
 
 def _resized(planes: Tensor, size: torch.Size, mode: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file."""
+"""A `Report` as one HTML page that needs no other file."""
 
 import base64
 import io
@@ -11,15 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 
 from .pictures import SHADES, draw_curves, draw_scans, legend, paint
-from .report import COMPARED, UNUSUAL, Report, Shown
-from .tables import COLUMNS, cell, number
-
-__all__ = ["render"]
+from .tables import COLUMNS, COMPARED, cell, number
 
 _CONFUSED = 20  # classes in the confusion matrix
 
 
-def render(report: Report) -> str:
+def render(report: Any) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("gmm_nig.report"),
         autoescape=True,
@@ -28,7 +25,8 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"number": number, "percent": lambda share: number(100 * share)}
-    titles = list(report.scans[0].confidence)
+    titles, classes = list(report.scans[0].confidence), len(report.class_names)
+    colours = legend([view for shown in report.worst for view in shown.views], classes)
     labelled = (
         {"curves": _embedded(draw_curves(report)), **_classes(report)} if report.scores else {}
     )
@@ -39,16 +37,16 @@ def render(report: Report) -> str:
         ends=list(dict.fromkeys([titles[0], titles[-1]])),
         headings={key: COLUMNS[key][0] for key in COMPARED},
         cell=cell,
-        unusual=UNUSUAL,
         enumerate=enumerate,
         scans=_embedded(draw_scans(report)),
-        pictures=[_picture(report, shown) for shown in report.worst],
+        pictures=[_picture(shown, colours, classes) for shown in report.worst],
+        colours=colours,
         shades=", ".join(map(to_hex, SHADES.to_rgba(np.linspace(0, 1, 9)))),
         **labelled,
     )
 
 
-def _classes(report: Report) -> dict[str, Any]:
+def _classes(report: Any) -> dict[str, Any]:
     """The classes in the truth or among our labels, commonest first, and how they are confused."""
     confusions = {title: np.array(scores["confusion"]) for title, scores in report.scores.items()}
     confusion = next(reversed(confusions.values()))
@@ -66,14 +64,12 @@ def _classes(report: Report) -> dict[str, Any]:
         }
 
 
-def _picture(report: Report, shown: Shown) -> dict[str, Any]:
-    classes = len(report.class_names)
-    colours = legend(shown.views, report.colours, classes)
+def _picture(shown: Any, colours: dict[int, str], classes: int) -> dict[str, Any]:
     views = [
         (view, {title: _embedded(rgb) for title, rgb in paint(view, colours, classes).items()})
         for view in shown.views
     ]
-    return {"row": shown.row, "colours": colours, "views": views}
+    return {"row": shown.row, "views": views}
 
 
 def _embedded(picture: Figure | np.ndarray) -> str:

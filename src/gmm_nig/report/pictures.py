@@ -1,26 +1,25 @@
 """The report's curves, and scans in colour."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import LinearSegmentedColormap, Normalize, to_hex, to_rgb
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .report import UNUSUAL, Report, Shown
 from .views import EMPTY, View
-
-__all__ = ["SHADES", "draw_curves", "draw_scans", "draw_views", "legend", "paint"]
 
 _RIGHT, _WRONG, _UNLABELLED, _RARE = "#c9ced4", "#d7191c", "#eeeeee", "#444444"
 _OURS, _BASELINES = "#0b62a4", ("#d95f02", "#8a8f98")
-# tab20, with the reds and greys last, since they mean wrong and right.
-_ORDER = 0, 2, 4, 8, 10, 12, 16, 18, 1, 3, 5, 9, 11, 13, 17, 19, 7, 6, 14, 15
-_PALETTE = [to_hex(colormaps["tab20"](i)) for i in _ORDER]
+# No red, which means wrong, and no grey. The commonest classes get the first, the most distinct.
+_PALETTE = (
+    *("#1f77b4", "#2ca02c", "#f2d00c", "#7b3fb5", "#17e0e0", "#8c5a2b", "#0a1f66", "#f5a9e1"),
+    *("#b5f06a", "#005c4b", "#000000", "#a9c8ff", "#808000", "#e020ff", "#ffe9b0", "#4b5bff"),
+)
 
 # Confidence in the colours of the errors, which it should resemble. The scale is fixed, so that
 # methods and scans compare, and a shifted scan does not saturate it.
@@ -28,14 +27,12 @@ _STOPS = [(0, "#67000d"), (0.3, _WRONG), (0.7, "#f2a17c"), (1, _RIGHT)]
 SHADES = ScalarMappable(Normalize(0, 1), LinearSegmentedColormap.from_list("doubt", _STOPS))
 
 
-def legend(views: Sequence[View], colours: Sequence[str] | None, classes: int) -> dict[int, str]:
-    """The colours of the classes in some views. Past 20 classes, the commonest get the 20."""
+def legend(views: Sequence[View], classes: int) -> dict[int, str]:
+    """The colours of the commonest classes in some views. Any others share one."""
     grids = [g.numpy() for view in views for g in (view.labels, view.truth) if g is not None]
     counts = sum((np.bincount(g[g >= 0], minlength=classes) for g in grids), np.zeros(classes))
     common = [c for c in np.argsort(-counts, kind="stable").tolist() if counts[c]]
-    if colours is None and classes > len(_PALETTE):
-        return dict(zip(common, _PALETTE, strict=False))
-    return {c: (colours or _PALETTE)[c] for c in common}
+    return dict(zip(common, _PALETTE, strict=False))
 
 
 def paint(view: View, colours: Mapping[int, str], classes: int) -> dict[str, np.ndarray]:
@@ -56,13 +53,13 @@ def paint(view: View, colours: Mapping[int, str], classes: int) -> dict[str, np.
         truth = view.truth.numpy()
         verdicts = _rgb([_RIGHT, _WRONG, "white", _UNLABELLED])
         panels["Errors"] = verdicts[np.where(truth < 0, truth, truth != labels)]
-    for title, values in view.confidence.items():
+    for title, values in view.shades.items():
         shades = SHADES.to_rgba(values.float().numpy(), bytes=True)[..., :3]
-        panels[f"{title}: confidence"] = np.where((labels == EMPTY)[..., None], 255, shades)
+        panels[title] = np.where((labels == EMPTY)[..., None], 255, shades)
     return panels
 
 
-def draw_curves(report: Report) -> Figure:
+def draw_curves(report: Any) -> Figure:
     """Each method's reliability diagram and risk–coverage curve."""
     figure = Figure((11, 3.9), layout="constrained")
     diagram, risk = figure.subplots(1, 2)
@@ -82,7 +79,7 @@ def draw_curves(report: Report) -> Figure:
     return figure
 
 
-def draw_scans(report: Report) -> Figure:
+def draw_scans(report: Any) -> Figure:
     """Each scan's mean confidence and accuracy, above its drift."""
     rows, panels = report.scans, 1 + bool(report.drifting)
     figure = Figure((11, 0.6 + 2.1 * panels), layout="constrained")
@@ -94,12 +91,13 @@ def draw_scans(report: Report) -> Figure:
         top.plot(values, "o", ms=size, mew=0, c=colour, label=f"{title}: mean confidence")
     if report.scores:
         top.plot([row.accuracy for row in rows], "kx", ms=size, mew=size / 5, label="Accuracy")
+    if rang := [(at, row.expected_accuracy) for at, row in enumerate(rows) if row.alarm]:
+        top.plot(*zip(*rang, strict=True), "o", ms=2 * size, mfc="none", c=_WRONG, label="Alarm")
     top.set_ylim(top.get_ylim()[0] - 0.02, 1.02)
     top.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, markerscale=6 / size)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, markerscale=6 / size)
     for axes in bottom:
         axes.plot([row.drift for row in rows], "o", ms=size, mew=0, c=_OURS)
-        axes.axhspan(-UNUSUAL, UNUSUAL, color="0.93", zorder=0)
         axes.set(ylabel="Drift")
     for axes in top, *bottom:
         _tidy(axes)
@@ -108,13 +106,16 @@ def draw_scans(report: Report) -> Figure:
     return figure
 
 
-def draw_views(scans: Mapping[str, Shown], report: Report) -> Figure:
+def draw_views(scans: Mapping[str, Any], report: Any) -> Figure:
     """Range images side by side, a column for each title, in the classes of the report."""
     classes, views = len(report.class_names), {}
-    for title, (row, (view, *_)) in scans.items():
-        means = ", ".join(f"{name} {row.confidence[name]:.0%}" for name in view.confidence)
-        views[f"{title}\nAccuracy {row.accuracy:.0%}\nConfidence: {means}"] = view
-    colours = legend(list(views.values()), report.colours, classes)
+    for title, (row, (view, *_), *_) in scans.items():
+        shown = {name: view.shades.get(f"{name}: confidence") for name in row.confidence}
+        shades = {f"{name}: confidence": each for name, each in shown.items() if each is not None}
+        means = ", ".join(f"{n} {row.confidence[n]:.0%}" for n in shown if shown[n] is not None)
+        heading = f"{title}\nAccuracy {row.accuracy:.0%}\nConfidence: {means}"
+        views[heading] = view._replace(shades=shades)
+    colours = legend(list(views.values()), classes)
     columns = {title: paint(view, colours, classes) for title, view in views.items()}
     rows = len(next(iter(columns.values())))
     figure = Figure((12, 1.3 + 0.85 * rows), layout="constrained")
@@ -125,7 +126,7 @@ def draw_views(scans: Mapping[str, Shown], report: Report) -> Figure:
             axes.imshow(image, aspect="auto", interpolation="nearest")
             axes.set(xticks=[], yticks=[])
             first.set_ylabel(name.replace(": ", "\n"), rotation=0, ha="right", va="center")
-    shaded = grid[-len(next(iter(views.values())).confidence) :]
+    shaded = grid[-len(next(iter(views.values())).shades) :]
     figure.colorbar(SHADES, ax=shaded, pad=0.01, aspect=12, format=PercentFormatter(1))
     names = [name.replace("$", r"\$") for name in report.class_names]
     patches = [Patch(color=colour, label=names[c]) for c, colour in colours.items()]
@@ -133,7 +134,7 @@ def draw_views(scans: Mapping[str, Shown], report: Report) -> Figure:
     return figure
 
 
-def _colours(report: Report) -> dict[str, str]:
+def _colours(report: Any) -> dict[str, str]:
     *others, ours = report.scans[0].confidence
     return dict(zip(others, _BASELINES, strict=False)) | {ours: _OURS}
 

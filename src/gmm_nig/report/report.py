@@ -4,17 +4,13 @@ import math
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..support.files import replacing
-from .tables import markdown_table, number
+from .tables import COMPARED, markdown_table
 from .views import View
-
-__all__ = ["COMPARED", "UNUSUAL", "Report", "ScanRow", "Shown"]
-
-COMPARED = "accuracy", "confidence", "miou", "miou_present", "nll", "ace", "aurc", "auroc"
-UNUSUAL = 3  # deviations of drift, as on a control chart
 
 
 class ScanRow(NamedTuple):
@@ -25,6 +21,8 @@ class ScanRow(NamedTuple):
         drift: Its deviations from the scans of the fit; NaN if the method has no drift.
         accuracy: NaN with no labelled point.
         confidence: Each method's mean over the real points.
+        coverage, alarm: See `Health`.
+        trust, novelty: Their means over the real points.
     """
 
     name: str
@@ -32,6 +30,10 @@ class ScanRow(NamedTuple):
     drift: float
     accuracy: float
     confidence: dict[str, float]
+    coverage: float
+    alarm: bool
+    trust: float
+    novelty: float
 
     @property
     def expected_accuracy(self) -> float:
@@ -45,8 +47,12 @@ class ScanRow(NamedTuple):
 
 
 class Shown(NamedTuple):
+    """A scan that gets pictures, with its place if that is known, and its labels' shares, (C,)."""
+
     row: ScanRow
     views: list[View]
+    place: Any
+    shares: Tensor
 
 
 @dataclass(repr=False)
@@ -58,9 +64,9 @@ class Report:
         scores: Over the labelled points, by method, with ours last; empty if there are none. Each
             holds the keys of `metrics.Reliability`, with errors ranked by confidence.
         class_points, class_confidence: The real points that we gave each label, and their mean.
-        worst: The least accurate scans, or else the most doubtful, with their pictures' values.
+        worst: The least accurate scans of different places, or else the most doubtful.
         notes: Lines to show above the results.
-        colours: Of the classes, as "#rrggbb".
+        false_alarms: The share of clean scans on which the alarm may ring; None with no alarm.
         parts: Further tables of scores for the page, by heading.
     """
 
@@ -71,7 +77,7 @@ class Report:
     class_confidence: list[float]
     worst: list[Shown]
     notes: list[str] = field(default_factory=list)
-    colours: list[str] | None = None
+    false_alarms: float | None = None
     parts: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
 
     @property
@@ -94,32 +100,34 @@ class Report:
         return sorted(rows, key=lambda row: -row.drift)
 
     @property
-    def verdict(self) -> list[str]:
-        count, points = len(self.scans), sum(row.points for row in self.scans)
-        *others, (ours, expected) = self.mean_confidence.items()
-        beside = ", ".join(f"{title.lower()} {value:.1%}" for title, value in others)
-        first = f"Expected accuracy {expected:.1%}" + f" (mean confidence: {beside})" * bool(
-            others
+    def alarms(self) -> list[ScanRow]:
+        """The scans on which the alarm rang, most doubtful first."""
+        return sorted(
+            (row for row in self.scans if row.alarm), key=lambda row: row.expected_accuracy
         )
-        lines = [f"{first}, over {points:,} points in {count:,} scan{'s' * (count != 1)}."]
+
+    @property
+    def verdict(self) -> list[str]:
+        """The result in a few sentences."""
+        count, points = len(self.scans), sum(row.points for row in self.scans)
+        scans = f"{count:,} scan{'s' * (count != 1)}"
         if self.scores:
-            own = self.scores[ours]
-            lines.append(
-                f"Accuracy {own['accuracy']:.1%} on the {own['count']:,} labelled points, where "
-                f"{own['confidence']:.1%} was expected."
-            )
+            own = next(reversed(self.scores.values()))
+            lines = [
+                f"Accuracy {own['accuracy']:.1%} on the {own['count']:,} labelled points of "
+                f"{scans}, where the head expected {own['confidence']:.1%}."
+            ]
         else:
-            lines.append("No point has a label, so this estimate is not checked.")
-        if rows := self.drifting:
+            lines = [
+                f"Expected accuracy {self.expected_accuracy:.1%} on the {points:,} points of "
+                f"{scans}. No point has a label, so this estimate is not checked."
+            ]
+        if self.false_alarms is not None:
+            rang = self.alarms
+            listed = ", ".join([row.name for row in rang[:3]] + ["…"] * (len(rang) > 3))
             lines.append(
-                f"Drift, in deviations from the scans of the fit: median "
-                f"{number(median(row.drift for row in rows))}, highest {number(rows[0].drift)} "
-                f"({rows[0].name})."
-            )
-        if unusual := sum(row.drift > UNUSUAL for row in rows):
-            lines.append(
-                f"{unusual:,} of {count:,} drifted by over {UNUSUAL}. On such scans the expected "
-                "accuracy can be far out: label a few to check it."
+                f"The alarm rang on {len(rang):,} of {scans}{f' ({listed})' * bool(rang)}; it is "
+                f"set to ring on {self.false_alarms:.0%} of clean ones."
             )
         return lines
 
@@ -141,7 +149,7 @@ class Report:
         if self.scores:
             rows = {title: [scores] for title, scores in self.scores.items()}
             lines += ["", markdown_table(rows, COMPARED), ""]
-        listed = [f"{row.name} ({row.standing[1]:.1%})" for row, _ in self.worst]
+        listed = [f"{row.name} ({row.standing[1]:.1%})" for row, *_ in self.worst]
         lines.append(
             f"{'Least accurate' if self.scores else 'Most doubtful'}: {', '.join(listed)}."
         )

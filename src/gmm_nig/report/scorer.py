@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ..support.collectives import Ranks
-
-__all__ = ["Scorer"]
+from ..support.precision import on_cpu, with_float64
 
 
 class Scorer:
@@ -16,19 +15,20 @@ class Scorer:
     def __init__(self, num_classes: int, ignore_index: int, ranks: Ranks) -> None:
         from ..metrics import Reliability  # takes seconds, which `gmm-nig predict` can spare
 
-        self.ranks = ranks
-        self.metric = Reliability(
-            num_classes, ignore_index, sync=ranks.size > 1, rank="confidence"
-        )
-        self.metric.to(ranks.device)
-        self.stated = torch.zeros(num_classes, dtype=torch.float64, device=ranks.device)
-        nothing = torch.zeros(0, dtype=torch.int64, device=ranks.device)
+        self.ranks, home = ranks, with_float64(ranks.device)
+        with on_cpu():
+            self.metric = Reliability(
+                num_classes, ignore_index, sync=ranks.size > 1, rank="confidence"
+            )
+        self.metric.to(home)
+        self.stated = torch.zeros(num_classes, dtype=torch.float64, device=home)
+        nothing = torch.zeros(0, dtype=torch.int64, device=home)
         self.metric.update(self.stated.new_zeros(0, num_classes), nothing)  # a rank may get none
 
     def add(self, probs: Tensor, labels: Tensor, confidence: Tensor, truth: Tensor) -> None:
         self.metric.update(probs, truth, predicted=labels)
-        known = truth != self.metric.ignore_index
-        self.stated.index_add_(0, labels, confidence.double() * known)
+        known, home = truth != self.metric.ignore_index, self.stated.device
+        self.stated.index_add_(0, labels.to(home), (confidence * known).to(home).double())
 
     def result(self) -> dict[str, Any]:
         """`Reliability`'s scores and curves over all ranks, as numbers and lists.

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import mean, stdev
 from typing import Any
 
-__all__ = ["COLUMNS", "cell", "markdown_table", "number"]
-
 Scores = Mapping[str, Any]
 
+COMPARED = "accuracy", "confidence", "miou", "miou_present", "nll", "ace", "aurc", "auroc"
 # A score's key: its heading, its factor and its decimals.
 COLUMNS = {
     "accuracy": ("Accuracy", 100, 1),

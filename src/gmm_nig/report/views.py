@@ -7,8 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["EMPTY", "UNLABELLED", "View", "from_above", "on_grid"]
-
 EMPTY, UNLABELLED = -2, -1
 _MOST_PIXELS = 1 << 18
 _SHOWN = 0.97  # of the points along each axis, so that a few far ones do not shrink the rest
@@ -19,27 +17,27 @@ class View(NamedTuple):
 
     Attributes:
         labels, truth: Classes, `EMPTY` where there is no point; the truth may be `UNLABELLED`.
-        confidence: By method.
+        shades: Values from 0 to 1 by title, such as confidence, where low is suspect.
         image: The model's input, if it is a picture, (1 or 3, h, w).
         metres: The width of a view from above.
     """
 
     labels: Tensor
     truth: Tensor | None
-    confidence: dict[str, Tensor]
+    shades: dict[str, Tensor]
     image: Tensor | None = None
     metres: float | None = None
 
     @classmethod
     def of(
-        cls, index: Tensor, labels: Tensor, truth: Tensor | None, confidence: Mapping[str, Tensor]
+        cls, index: Tensor, labels: Tensor, truth: Tensor | None, shades: Mapping[str, Tensor]
     ) -> "View":
         """Gather the points' values, (N,), by each pixel's point, (h, w), which is −1 for none."""
 
         def gather(values: Tensor) -> Tensor:
             return values[index].where(index >= 0, EMPTY).cpu()
 
-        shades = {title: gather(values) for title, values in confidence.items()}
+        shades = {title: gather(values) for title, values in shades.items()}
         return cls(gather(labels), truth if truth is None else gather(truth), shades)
 
 

@@ -1,29 +1,19 @@
 """What counts as features and as labels, and the errors for all else."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = [
-    "OVERLAP",
-    "NotFittedError",
-    "as_ids",
-    "can_read",
-    "check_features",
-    "check_labels",
-    "check_shapes",
-    "describe",
-    "is_eager",
-    "labelled",
-    "plain",
-]
-
 OVERLAP = (
     "Masks with a channel for each class must first become one class a point: where they "
     "overlap, choose which one wins, and give the background a class of its own."
 )
+
+
+_NUMBERS = count(1 << 41)
 
 
 class NotFittedError(RuntimeError, ValueError):
@@ -50,6 +40,30 @@ def can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_eager()
 
 
+class Pending:
+    """Conditions that are checked without making a device wait."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Tensor] = {}
+
+    def holds(self, condition: Tensor) -> bool:
+        """The condition itself on a CPU. Elsewhere: whether all that have arrived so far held."""
+        if condition.is_cpu:
+            return bool(condition)
+        if condition.is_cuda and torch.cuda.is_current_stream_capturing():
+            return True
+        # A copy has arrived once it shows its own number, which its memory never held before.
+        arrived = {n: int(copy) for n, copy in list(self._copies.items()) if abs(int(copy)) == n}
+        for number in arrived:
+            self._copies.pop(number, None)
+        number = next(_NUMBERS)
+        self._copies[number] = torch.where(condition, number, -number).to("cpu", non_blocking=True)
+        return min(arrived.values(), default=1) > 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Pending, ()
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Without any subclass, whose metadata would spread to all that is computed from it."""
     if type(tensor) is Tensor or torch.compiler.is_compiling():
@@ -68,7 +82,7 @@ def check_features(features: Tensor, width: int) -> Tensor:
     if features.ndim < 2 or features.shape[1] != width:
         raise ValueError(
             f"Expected features of width {width}, as (N, {width}) or (B, {width}, *), "
-            f"received {tuple(features.shape)}. Move them to axis 1, or change in_features."
+            f"received {tuple(features.shape)}. Change in_features, or pass other features."
         )
     return plain(features)
 
@@ -119,6 +133,34 @@ def check_labels(labels: Tensor, num_classes: int, ignore_index: int) -> Tensor:
         f"Expected labels from 0 to {num_classes - 1} or ignore_index={ignore_index}, "
         f"received {value} ({int(stray.sum())} out of range in all). {remedy}"
     )
+
+
+def class_list(names: Sequence[str] | Mapping[int, str] | None, count: int) -> list[str]:
+    """One name for each class, from a list, from a mapping such as `id2label`, or made up."""
+    if names is None:
+        return [f"class {c}" for c in range(count)]
+    if isinstance(names, Mapping):
+        names = [names[c] for c in range(count) if c in names]
+    if isinstance(names, str) or len(names) != count:
+        raise ValueError(
+            f"Expected a list of {count} class_names, received {len(names)}. Name every channel "
+            "of the logits, also an ignored one."
+        )
+    return [str(name) for name in names]
+
+
+def class_ids(classes: Iterable[int | str] | str, names: Sequence[str] | None) -> list[int]:
+    """Classes by number, from numbers or names."""
+    ids = []
+    for each in [classes] if isinstance(classes, str) else classes:
+        if isinstance(each, str) and each not in (names or ()):
+            known = f"one of {list(names)}" if names else "a number, since the head has no names"
+            raise ValueError(
+                f"Expected a class as {known}, received {each!r}. Names come from class_names=, "
+                "in fit or calibrate."
+            )
+        ids.append(list(names or ()).index(each) if isinstance(each, str) else int(each))
+    return ids
 
 
 def check_shapes(scores: Tensor, labels: Tensor) -> None:

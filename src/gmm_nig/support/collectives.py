@@ -7,8 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-__all__ = ["Ranks"]
-
 
 @dataclass(frozen=True)
 class Ranks:
@@ -37,11 +35,22 @@ class Ranks:
         parts = packed.to(tensors[0].device).split([tensor.numel() for tensor in tensors])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
+    def largest(self, tensor: Tensor) -> Tensor:
+        """The elementwise maximum over the ranks."""
+        if self.size == 1:
+            return tensor
+        dist.all_reduce(sent := self._sendable(tensor).clone(), dist.ReduceOp.MAX)
+        return sent.to(tensor.device)
+
+    def joined(self, columns: Sequence[Tensor]) -> list[Tensor]:
+        """All the ranks' rows of a table, on the CPU."""
+        return [torch.cat(parts).cpu() for parts in zip(*self.each(columns), strict=True)]
+
     def each(self, columns: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """Every rank's table in turn. Shapes go first, since a rank with no rows has no widths."""
         for source in range(self.size):
             padded = [[c.ndim, *c.shape, *[0] * (4 - c.ndim)] for c in columns]
-            shapes = self._broadcast(torch.tensor(padded), source).tolist()
+            shapes = self._broadcast(torch.tensor(padded, device="cpu"), source).tolist()
             yield [
                 self._broadcast(c if source == self.rank else c.new_empty(s[1 : s[0] + 1]), source)
                 for c, s in zip(columns, shapes, strict=True)

@@ -1,31 +1,18 @@
 """Every use of a private torch name, so that a new version of torch has one file to break."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._guards import TracingContext
 
-__all__ = [
-    "LIBRARY",
-    "FixedPrecision",
-    "before_loading",
-    "compiled_original",
-    "constant_result",
-    "forward_hooks",
-    "in_backward",
-    "is_compiled",
-    "is_exporting",
-    "is_learning",
-    "is_replica",
-    "own_tensors",
-    "submodules",
-    "version",
-]
-
 LIBRARY = torch._C.__file__
+
+EXPORTED: dict[str, Callable[..., Any]] = {}  # see `replaceable`
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -66,7 +53,7 @@ def constant_result(function: _Function) -> _Function:
 
 
 @constant_result
-def is_exporting() -> bool:
+def _is_exporting() -> bool:
     """Whether a graph of standard operators is being made. Under `torch.compile` it is not."""
     if torch.jit.is_tracing():
         return True
@@ -80,6 +67,17 @@ def is_exporting() -> bool:
     return frame is not None
 
 
+def replaceable(function: _Function) -> _Function:
+    """While a graph is exported, the function of the same name in `export.primitives` runs."""
+    name = function.__name__
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        return (EXPORTED[name] if _is_exporting() else function)(*args)
+
+    return call  # type: ignore[return-value]
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `nn.DataParallel` made this copy."""
     return getattr(module, "_is_replica", False)
@@ -87,7 +85,7 @@ def is_replica(module: nn.Module) -> bool:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped in this one."""
-    return module._modules.get("_orig_mod")
+    return dict(module._modules.items()).get("_orig_mod")
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -103,18 +101,30 @@ def submodules(model: nn.Module, without: nn.Module | None = None) -> list[nn.Mo
     return found
 
 
-def own_tensors(modules: list[nn.Module], buffers: tuple[str, ...]) -> list[Tensor]:
-    """The modules' parameters, and their buffers of these names."""
+def own_tensors(modules: list[nn.Module]) -> list[Tensor]:
+    """The modules' parameters, and the buffers that they save. The others may be caches."""
     found: list[Any] = []
     for module in modules:
         found += module._parameters.values()
-        if module._buffers:
-            found += map(module._buffers.get, buffers)
-    return [tensor for tensor in found if tensor is not None]
+        if buffers := module._buffers:
+            unsaved = module._non_persistent_buffers_set
+            found += [buffer for name, buffer in buffers.items() if name not in unsaved]
+    return [tensor for tensor in found if tensor is not None and not tensor.is_sparse]
+
+
+def own_state(module: nn.Module) -> dict[str, Any]:
+    """The module's part of a state dict, without its children's."""
+    module._save_to_state_dict(state := OrderedDict[str, Any](), "", False)
+    return state
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_hooks.values())
+
+
+def hook_tables(module: nn.Module) -> list[Any]:
+    """Every dict in which a module notes a forward hook, by its id."""
+    return [table for name, table in vars(module).items() if name.startswith("_forward_")]
 
 
 def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:

@@ -1,6 +1,7 @@
 """Where each point is: its scan, its position, and whether it is there at all."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import OVERLAP, as_ids, describe, plain
-from .internals import is_exporting
-from .points import group, group_sums, is_grid
+from .points import group_sums, is_grid, renumber, run_sums
 from .precision import at_least_float32
-
-__all__ = ["Layout", "match_labels", "resample"]
 
 
 class Layout(NamedTuple):
@@ -22,7 +20,7 @@ class Layout(NamedTuple):
         shape: That of one value a point: (N,) or (B, *).
         num_scans: G.
         scans: Each point's scan, from 0 to G − 1, (N,). None if the scans are G equal runs.
-        coords: Positions in metres, (N, 3), in float32 or float64.
+        coords: Positions, (N, 3), in float32 or float64.
         mask: True for real points, (N,).
     """
 
@@ -58,15 +56,30 @@ class Layout(NamedTuple):
 
     def with_scans(self, ids: Tensor) -> "Layout":
         """With each point's scan, (N,), by any numbers."""
-        if is_exporting():  # where no value may decide a shape
-            return Layout(self.shape, ids.shape[0], group(ids), self.coords, self.mask)
-        names, scans = ids.unique(return_inverse=True)
-        return Layout(self.shape, max(len(names), 1), scans, self.coords, self.mask)
+        scans, count = renumber(ids)
+        return Layout(self.shape, count, scans, self.coords, self.mask)
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether the points lie in an image or a volume. (B, N, 1) is a batch of lists."""
+        return len(self.shape) in (3, 4) and sum([side > 1 for side in self.shape[1:]]) > 1
+
+    @property
+    def has_neighbourhoods(self) -> bool:
+        return self.coords is not None or self.has_windows
+
+    @property
+    def run(self) -> int:
+        """The points of one scan, if the scans are equal runs."""
+        rest = math.prod(self.shape[1:])
+        return self.shape[0] if rest == 1 else rest
 
     def ids(self, ids: Tensor | int, device: torch.device, name: str) -> Tensor:
         """One id for each point, (N,), from one for the batch, for each scan or for each point."""
-        ids = as_ids(torch.as_tensor(ids) if isinstance(ids, int) else ids, name).to(device)
-        if ids.shape == self.shape:
+        ids = as_ids(torch.tensor(ids, device=device) if isinstance(ids, int) else ids, name).to(
+            device
+        )
+        if _squeezed(ids.shape) == _squeezed(self.shape):
             return ids.flatten()
         if ids.shape in ((), self.shape[:1]):
             return ids.view(-1, *[1] * (len(self.shape) - 1)).expand(self.shape).flatten()
@@ -84,36 +97,38 @@ class Layout(NamedTuple):
     def total(self, values: Tensor) -> Tensor:
         """Sum over each scan: (N, *) to (G, *)."""
         if self.scans is None:
-            runs = values.reshape(self.num_scans, self._run(), *values.shape[1:])
-            if values.ndim == 2 and is_exporting():  # six times faster in onnxruntime
-                return (runs.new_ones(1, 1, self._run()) @ runs)[:, 0]
-            return runs.sum(1)
-        # A running float32 sum would lose the small differences that drift is made of.
-        exact = values if values.is_mps or is_exporting() else values.double()
-        return group_sums(exact, self.scans, self.num_scans).to(values.dtype)
+            return run_sums(values.reshape(self.num_scans, self.run, *values.shape[1:]))
+        return group_sums(values, self.scans, self.num_scans)
 
     def spread(self, values: Tensor) -> Tensor:
         """Give each point its scan's value: (G, *) to (N, *)."""
         if self.scans is None:
-            return values.unsqueeze(1).expand(-1, self._run(), *values.shape[1:]).flatten(0, 1)
+            return values.unsqueeze(1).expand(-1, self.run, *values.shape[1:]).flatten(0, 1)
         return values.index_select(0, self.scans)
 
-    def _run(self) -> int:
-        rest = math.prod(self.shape[1:])
-        return self.shape[0] if rest == 1 else rest
+
+class Pass(NamedTuple):
+    """What a forward pass gives the head.
+
+    Attributes:
+        features: (N, F) or (B, F, *).
+        logits: The model's own, if it has any, (N, C) or (B, C, *).
+    """
+
+    features: Tensor
+    logits: Tensor | None
+    layout: Layout
 
 
 def match_labels(labels: Tensor, features: Tensor, name: str = "labels") -> Tensor:
     """Labels beside the features: one for each point, or an image of them at any size."""
     labels = as_ids(labels, name).to(features.device)
     shape = features.shape[:1] + features.shape[2:]
+    if _squeezed(labels.shape) == _squeezed(shape) or labels.shape == (shape.numel(),):
+        return labels.reshape(shape)
     if labels.ndim == features.ndim and labels.shape[1] == 1:
         labels = labels.squeeze(1)
-    if not is_grid(features) and labels.shape == shape[:1]:
-        labels = labels.view(shape)
-    if labels.shape == shape:
-        return labels
-    if features.ndim == 4 and labels.ndim == 3 and len(labels) == shape[0] and is_grid(features):
+    if features.ndim == 4 and min(shape[1:]) > 1 and labels.ndim == 3 and len(labels) == shape[0]:
         taller, wider = (labels.shape[axis] - shape[axis] for axis in (1, 2))
         if taller * wider >= 0:
             return labels
@@ -121,9 +136,16 @@ def match_labels(labels: Tensor, features: Tensor, name: str = "labels") -> Tens
         f"Pass the {name} of the voxels or pixels that the model had in its latest forward pass; "
         "only image grids are resized."
     )
+    if labels.ndim == features.ndim == 3 and labels.shape[2] != shape[1]:
+        remedy = (
+            "A classifier of queries or patches, as in Mask2Former, has no output for each pixel: "
+            "pass features=, a function that takes (B, D, H, W) from the model's output."
+        )
+    elif labels.ndim == features.ndim:
+        remedy = OVERLAP
     raise ValueError(
         f"Expected {name} of shape {tuple(shape)}, one for each of the classifier's outputs, "
-        f"received {tuple(labels.shape)}. {OVERLAP if labels.ndim == features.ndim else remedy}"
+        f"received {tuple(labels.shape)}. {remedy}"
     )
 
 
@@ -141,11 +163,16 @@ def _coords(coords: Any, features: Tensor) -> Tensor:
         coords = plain(coords).detach().to(features.device)
         if coords.ndim == features.ndim == 4 and coords.shape[:2] == (shape[0], 3):
             coords = torch.stack([resample(axis, shape) for axis in coords.unbind(1)], 1)
-        if coords.shape == (shape[0], 3, *shape[1:]):
-            coords = coords.movedim(1, -1)
-        if coords.shape in ((*shape, 3), (math.prod(shape), 3)):
-            return at_least_float32(coords.reshape(-1, 3))
+        for axis in (1, -1) if coords.ndim > 1 else ():
+            last = coords.movedim(axis, -1)
+            fits = _squeezed(last.shape[:-1]) in (_squeezed(shape), [math.prod(shape)])
+            if fits and last.shape[-1] == 3:
+                return at_least_float32(last.reshape(-1, 3))
     raise ValueError(
-        f"Expected coords as floating-point metres of shape {(shape[0], 3, *shape[1:])}, received "
-        f"{describe(coords)}. Pass x, y and z for each of the classifier's points."
+        f"Expected floating-point coords of shape {(*shape, 3)} or {(shape[0], 3, *shape[1:])}, "
+        f"received {describe(coords)}. Pass x, y and z for each of the classifier's points."
     )
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [side for side in shape if side != 1]

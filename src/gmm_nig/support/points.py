@@ -5,24 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .internals import is_exporting
-
-__all__ = [
-    "by_class",
-    "class_counts",
-    "finite",
-    "flat",
-    "group",
-    "group_sums",
-    "is_grid",
-    "rows",
-    "runs",
-    "some_positions",
-    "unflat",
-]
-
-# A prime and a multiplier for each round of `group`.
-_HASHES = [(2**31 - below, 48_271 * below + 1_103_515_245) for below in (1, 19, 61, 69, 85)]
+from .internals import replaceable
 
 
 def is_grid(features: Tensor) -> bool:
@@ -40,12 +23,17 @@ def unflat(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return values.reshape(*shape, values.shape[1]).movedim(-1, 1)
 
 
+def planes(values: Tensor) -> Tensor:
+    """(N, D) or (B, D, *) as (B, D, S); no copy if it is contiguous or channels-last."""
+    return values.T[None] if values.ndim == 2 else values.flatten(2)
+
+
 def rows(features: Tensor, index: Tensor) -> Tensor:
     """The points at flat positions `index`, (*,), as (*, D)."""
     if features.ndim == 2:
         return features[index]
-    planes = features.flatten(2)
-    return planes[index // planes.shape[2], :, index % planes.shape[2]]
+    size = math.prod(features.shape[2:])
+    return planes(features)[index // size, :, index % size]
 
 
 def finite(features: Tensor) -> Tensor:
@@ -53,48 +41,59 @@ def finite(features: Tensor) -> Tensor:
     return features.sum(1, dtype=torch.promote_types(features.dtype, torch.float32)).isfinite()
 
 
+@replaceable
 def group(keys: Tensor) -> Tensor:
-    """For each of N integer keys a number below N, which is the same for equal keys alone.
-
-    TensorRT can neither sort nor find unique values, so an exported graph hashes. In each round
-    one key wins each slot and names its equals, and the rest try again. The share that is left is
-    squared each time: with a million keys, any are left in fewer than one call of 10⁹.
-    """
-    if not is_exporting():
-        return keys.unique(return_inverse=True)[1]
-    names = own = torch.arange(keys.shape[0], device=keys.device)
-    slots, waiting = 2 * keys.shape[0] + 4099, torch.ones_like(own)
-    for prime, factor in _HASHES:
-        slot = (keys % prime * factor % prime % slots + 1) * waiting
-        winner = own.new_zeros(slots + 1).scatter(0, slot, own).gather(0, slot)
-        found = waiting * (keys.gather(0, winner) == keys)
-        names, waiting = names + found * (winner - own), waiting - found
-    return names
+    """For each of N integer keys a number below N, which is the same for equal keys alone."""
+    return torch.searchsorted(keys.sort().values, keys)  # `unique` would wait for the device
 
 
+@replaceable
+def renumber(ids: Tensor) -> tuple[Tensor, int]:
+    """The ids as numbers below G, and G."""
+    names, numbers = ids.unique(return_inverse=True)
+    return numbers, max(len(names), 1)
+
+
+@replaceable
 def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """Values, (N, *), summed by their groups, (N,): (count, *)."""
-    if not is_exporting():
-        return values.new_zeros(count, *values.shape[1:]).index_add(0, groups, values)
-    # That becomes a ScatterND with a reduction, which TensorRT lacks. Columns stay in the cache.
-    columns = values.unsqueeze(-1).flatten(1).T
-    sums = columns.new_zeros(columns.shape[0], count)
-    sums = sums.scatter_add(1, groups.expand_as(columns), columns)
-    return sums.T.reshape(count, *values.shape[1:])
+    # A running float32 sum would lose the small differences that drift is made of.
+    exact = values if values.is_mps or not values.is_floating_point() else values.double()
+    return exact.new_zeros(count, *values.shape[1:]).index_add(0, groups, exact).to(values.dtype)
 
 
-def runs(ends: Tensor, size: int) -> Tensor:
-    """Each point's run, (N,), from the positions at which G runs end, (G,)."""
-    points = torch.arange(size, device=ends.device)
-    if not is_exporting():
-        return torch.bucketize(points, ends, right=True)
-    return (points >= ends[:, None]).sum(0)  # G·N comparisons, since ONNX has no search
+@replaceable
+def run_sums(runs: Tensor) -> Tensor:
+    """(G, n, *) to (G, *)."""
+    return runs.sum(1)
+
+
+@replaceable
+def runs(ends: Tensor, size: int) -> Tensor | None:
+    """Each point's run, (N,), from the positions at which G runs end, (G,); None for one run."""
+    if ends.shape[0] == 1:
+        return None
+    return torch.bucketize(torch.arange(size, device=ends.device), ends, right=True)
+
+
+def positions_within(groups: Tensor) -> Tensor:
+    """How many earlier items belong to each item's group, (N,)."""
+    ordered, order = groups.sort(stable=True)
+    within = torch.arange(len(groups), device=groups.device) - torch.searchsorted(ordered, ordered)
+    return torch.empty_like(groups).scatter_(0, order, within)
+
+
+def mix(keys: Tensor) -> Tensor:
+    """A hash of int64 keys, by multiplications that wrap around and shifts."""
+    keys = (keys + 1) * 0x2545F4914F6CDD1D
+    keys = (keys ^ keys >> 31) * 0x5851F42D4C957F2D
+    return keys ^ keys >> 29
 
 
 def class_counts(
     labels: Tensor, scans: Tensor, num_scans: int | None, num_classes: int, correlation: float
 ) -> Tensor:
-    """Each class's number of points and its evidence, (2, C). A label of C is passed over.
+    """Each class's number of points and its effective number, (2, C). A label of C is skipped.
 
     Neighbouring points repeat each other, so a scan's n points give n / (1 + ρ(n − 1)). With
     no `num_scans`, the scans may have any numbers.
@@ -102,7 +101,7 @@ def class_counts(
     width, ones = num_classes + 1, torch.ones_like(labels)
     if num_scans is None:
         # A (scan, class) pair is counted at its first place in sorted order.
-        cells = (torch.searchsorted(scans.sort().values, scans) * width + labels).sort().values
+        cells = (group(scans) * width + labels).sort().values
         n = torch.zeros_like(cells).scatter_add_(0, torch.searchsorted(cells, cells), ones).float()
     else:
         cells = torch.arange(num_scans * width, device=labels.device)

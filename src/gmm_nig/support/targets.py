@@ -7,8 +7,6 @@ from .checks import can_read, check_labels, labelled
 from .layout import Layout, match_labels, resample
 from .points import finite
 
-__all__ = ["Targets"]
-
 
 class Targets(nn.Module):
     """A label out of range is an error at once on the CPU, and otherwise at the next `report`.

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..attach.handle import Step
 from ..prediction import Prediction, confident
-from .source import Groups, Source, Step, head_of, reader_of
+from ..support.checks import class_ids
+from ..support.precision import on_cpu
+from .source import Source, head_of
 from .tool import Tool
-from .units import count
-
-__all__ = ["Abstention", "Shares", "candidates", "certify", "shares"]
+from .units import Units, count
 
 _STEPS = 16  # candidates for each doubling of 1 − confidence
 _START = 10 * _STEPS  # the index of the candidate 1 − risk
@@ -39,36 +40,35 @@ class Abstention(Tool):
         risk: float = 0.05,
         probability: float = 0.95,
         *,
-        classes: Sequence[int] | None = None,
+        classes: Sequence[int | str] | None = None,
         step: Step | None = None,
-        groups: Groups | None = None,
+        groups: Units = None,
     ) -> "Abstention":
         """Find the threshold, or raise a ValueError that says how many units are needed.
 
         Args:
             loader, step: As for `Handle.fit`; for a bare head, (features, labels) batches.
             classes: Bound the share of these classes' points that are accepted as another class,
-                such as missed pedestrians. Only the units that have them count.
-            groups: `groups(batch)` names each scan's or point's unit, such as its place. By
-                default a unit is a scan with its near copies.
+                such as missed pedestrians. Names or numbers. Only the units that have them count.
+            groups: Required. `groups(batch)` names the unit of the batch, of each scan or of each
+                point, such as its drive. "scan" says that the scans are independent.
         """
         _check_level("probability", probability)
+        classes = None if classes is None else class_ids(classes, head_of(self.source).class_names)
         table = shares(self.source, loader, risk, classes, step, groups)
         try:
             best = certify(table.accepted, table.wrong, risk, probability, classes is not None)
         except ValueError as refusal:
             raise ValueError(
-                f"{refusal} The units were {table.meaning}; groups= names others. "
-                "unguaranteed_threshold(loader, risk) gives what this data alone suggests."
+                f"{refusal} unguaranteed_threshold(loader, risk) gives what this data suggests."
             ) from None
         self._keep(
             risk=float(risk),
             probability=float(probability),
-            classes=classes if classes is None else [int(label) for label in classes],
+            classes=classes,
             threshold=candidates(risk)[best].item(),
             accepted=table.kept[best].item(),
             units=len(table.wrong),
-            unit=table.meaning,
         )
         return self
 
@@ -77,15 +77,17 @@ class Abstention(Tool):
         loader: Iterable[Any],
         risk: float = 0.05,
         *,
-        classes: Sequence[int] | None = None,
+        classes: Sequence[int | str] | None = None,
         step: Step | None = None,
-        groups: Groups | None = None,
+        groups: Units = None,
     ) -> float:
         """The lowest confidence that meets the risk on this data. New data often exceeds it.
 
-        It is inf if none does. Nothing is kept, and `accept` does not use it. See `fit`.
+        It is inf if none does. Nothing is kept, and `accept` does not use it. See `fit`;
+        `groups` may be left out.
         """
-        table = shares(self.source, loader, risk, classes, step, groups, pieces=True)
+        classes = None if classes is None else class_ids(classes, head_of(self.source).class_names)
+        table = shares(self.source, loader, risk, classes, step, groups or "scan")
         if not len(table.wrong):
             raise ValueError("Expected labelled points whose risk to measure, received none.")
         meets = (table.wrong.sum(0) <= risk * table.accepted.sum(0)) & (table.kept > 0)
@@ -128,15 +130,14 @@ class Shares(NamedTuple):
     Attributes:
         accepted, wrong: a and e, (G, T). For chosen classes a is 1, and e is the share missed.
         kept: The mean share of all labelled points that is accepted, (T,).
-        meaning: What was taken as the unit.
     """
 
     accepted: Tensor
     wrong: Tensor
     kept: Tensor
-    meaning: str
 
 
+@on_cpu()
 def candidates(risk: float) -> Tensor:
     """The thresholds to test, from strict to 0, (T,). They depend on no data."""
     powers = torch.arange(-_START, math.ceil(-_STEPS * math.log2(risk)) + 1, dtype=torch.float64)
@@ -147,10 +148,9 @@ def shares(
     source: Source,
     loader: Iterable[Any],
     risk: float,
-    classes: Sequence[int] | None = None,
+    classes: Sequence[Any] | None = None,
     step: Step | None = None,
-    groups: Groups | None = None,
-    pieces: bool = False,
+    groups: Units = None,
 ) -> Shares:
     """Read the loader once."""
     _check_level("risk", risk)
@@ -170,19 +170,17 @@ def shares(
         chosen = labels.new_tensor(list(classes))
         return first + torch.isin(labels, chosen) * (1 + ~torch.isin(out.labels, chosen))
 
-    counts = count(head, reader_of(source, loader, step, groups), cell, pieces)
-    table = torch.zeros(counts.units, 3 * len(thresholds), dtype=torch.float64)
+    counts = count(source, loader, step, groups, cell)
+    table = torch.zeros(counts.units, 3 * len(thresholds), dtype=torch.float64, device="cpu")
     table.index_put_((counts.unit, counts.cell), counts.points.double(), accumulate=True)
     table = table.view(counts.units, len(thresholds), 3).cumsum_(1)
     accepted, total = table.sum(2), table[:, -1:, 1:].sum(2)
     accepted /= accepted[:, -1:].clone()
     wrong = (table[..., 2] / total)[total[:, 0] > 0]
-    if classes is None:
-        return Shares(accepted, wrong, accepted.mean(0), counts.meaning)
-    meaning = f"those with classes {list(classes)} among {counts.meaning}"
-    return Shares(torch.ones_like(wrong), wrong, accepted.mean(0), meaning)
+    return Shares(accepted if classes is None else torch.ones_like(wrong), wrong, accepted.mean(0))
 
 
+@on_cpu()
 def certify(
     accepted: Tensor, wrong: Tensor, risk: float, probability: float, rising: bool = False
 ) -> int:
@@ -198,18 +196,18 @@ def certify(
             f"Expected at least {least} independent units to guarantee {promise}, "
             f"received {units}. Pass more, or ask for a higher risk or a lower probability."
         )
-    evidence = _log_wealth(wrong - risk * accepted, risk, level)
+    wealth = _log_wealth(wrong - risk * accepted, risk, level)
     # The error rate need not rise with the threshold's laxness, so each is tested, in turn. A
     # success hands its level on, and a failure loses it. Most starts at 1 − risk, where a
     # calibrated model has the widest margin; the rest is spread for those that are not.
-    budget = torch.zeros(len(evidence), dtype=torch.float64)
+    budget = torch.zeros(len(wealth), dtype=torch.float64)
     budget[::_STEPS] = budget[-1] = 1
     budget *= 0.4 * level / budget.sum()
     budget[_START] += 0.6 * level
     if rising:
         budget.zero_()[0] = level
     best, held = None, 0.0
-    for index, (won, fresh) in enumerate(zip(evidence.tolist(), budget.tolist(), strict=True)):
+    for index, (won, fresh) in enumerate(zip(wealth.tolist(), budget.tolist(), strict=True)):
         held += fresh
         if held > 0 and won >= -math.log(held):
             best = index

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..attach.handle import Step
 from ..fitting.places import Signatures
 from ..fitting.reader import Batch
 from ..head import GMMNIGHead
 from ..support.points import rows, some_positions
-from .source import Source, Step, head_of, in_order
-
-__all__ = ["choose_scans"]
+from ..support.precision import on_cpu
+from .source import Source, head_of, in_order
 
 _CLASSES, _POINTS = 32, 8192  # of a scan's signature
-_HALF_SAY = 16  # points of a class, with which a scan covers others by half
+_HALF_WEIGHT = 16  # points of a class, with which a scan covers others by half
 _TARGETS = 2048  # scans that stand for a larger pool
 _TERMS = 1 << 21
 
@@ -47,31 +47,31 @@ def choose_scans(
         raise ValueError(
             f"Expected at least {count} scans to choose from, received {scans}. Ask for fewer."
         )
-    with torch.autocast("cpu", enabled=False):
+    with on_cpu():
         means, points, doubt = (torch.cat(c).transpose(0, 1) for c in zip(*parts, strict=True))
-        return _cover(means, points / (points + _HALF_SAY), doubt, count)
+        return _cover(means, points / (points + _HALF_WEIGHT), doubt, count)
 
 
 def _summary(head: GMMNIGHead, batch: Batch) -> list[Tensor]:
     """μ, (G, C, D), and n and w, (G, C), of the commonest classes."""
-    out, count = head.predict(*batch.observed), batch.layout.num_scans
+    out, count = head._predict(batch.observed), batch.observed.layout.num_scans
     index = (out.novelty.flatten() < torch.inf).nonzero()[:, 0]
     index = index[some_positions(len(index), _POINTS * count, index.device)]
-    scans = batch.layout.scan_ids(index.device)[index]
+    scans = batch.observed.layout.scan_ids(index.device)[index]
     errors = (1 - out.confidence.flatten()[index]) / scans.bincount()[scans]
     # The rarer classes share the last row.
     classes = min(head.num_classes, _CLASSES)
-    rank = head.mixture.points.argsort(descending=True, stable=True).argsort()
+    rank = head.mixture.points.argsort(descending=True, stable=True).argsort().to(index.device)
     labels = rank.clamp_max(classes - 1)[out.labels.flatten()[index]]
-    z = head.mixture.whiten(rows(batch.features, index)).float()
+    z = head.mixture.whiten(rows(batch.observed.features, index)).float()
     means, points, _ = Signatures.of(z, labels, scans, count, classes)
     doubt = points.new_zeros(count, classes).index_put_((scans, labels), errors.float(), True)
     return [part.cpu() for part in (means, points, doubt)]
 
 
-def _cover(means: Tensor, say: Tensor, doubt: Tensor, count: int) -> list[int]:
+def _cover(means: Tensor, weight: Tensor, doubt: Tensor, count: int) -> list[int]:
     """Lazy greedy (Minoux), for μ, (C, G, D), and n / (n + 16) and w, (C, G)."""
-    share = (say / say.sum(1, True).clamp_min(1e-12)).unsqueeze(2)
+    share = (weight / weight.sum(1, True).clamp_min(1e-12)).unsqueeze(2)
     means = means - (share * means).sum(1, True)
     means /= (2 * (share * means.square()).sum((1, 2), True)).sqrt().clamp_min(1e-6)
     targets = some_positions(doubt.shape[1], max(_TARGETS, 2 * count), doubt.device)
@@ -79,9 +79,9 @@ def _cover(means: Tensor, say: Tensor, doubt: Tensor, count: int) -> list[int]:
 
     def likeness(scans: Tensor) -> Tensor:
         apart = torch.cdist(means[:, scans], others).square_()
-        return apart.clamp_max_(50).neg_().exp_().mul_(say[:, scans, None])
+        return apart.clamp_max_(50).neg_().exp_().mul_(weight[:, scans, None])
 
-    covered, gains = torch.zeros_like(doubt), torch.full_like(say[0], torch.inf)
+    covered, gains = torch.zeros_like(doubt), torch.full_like(weight[0], torch.inf)
     chosen, block = list[int](), max(_TERMS // doubt.numel(), 1)
     for _ in range(count):
         # Gains only fall, so an old one is an upper bound.
@@ -90,7 +90,7 @@ def _cover(means: Tensor, say: Tensor, doubt: Tensor, count: int) -> list[int]:
             some = gains.where(stale, -1).topk(min(block, int(stale.sum()))).indices
             fresh = likeness(some).sub_(covered[:, None]).relu_()
             gains[some], stale[some] = (fresh @ doubt[..., None]).sum((0, 2)), False
-        covered = covered.maximum(likeness(torch.tensor([best]))[:, 0])
+        covered = covered.maximum(likeness(torch.tensor([best], device=covered.device))[:, 0])
         chosen.append(best)
         gains[best] = -1
     return chosen

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import formulas as f
 from ..bayes.mixture import ClassMixture
+from ..kernels.plain import readout as steps
 from ..prediction import entropy
-from ..readout.evidence import tempering
-from .source import Source, head_of, observe
-
-__all__ = ["Decomposition", "decompose"]
+from ..saving.state import DISCRIMINANT, NO_LOGITS
+from .source import Source, head_of, observe, terms_of
 
 _RIVALS = 4  # the most probable classes, whose parameters are taken as uncertain
 _TERMS = 1 << 17
@@ -47,24 +47,24 @@ def decompose(source: Source, /, *args: Any, **kwargs: Any) -> Decomposition:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
         args, kwargs: Those of its `predict`. With none, the model's latest forward pass.
     """
-    (features, host_logits, layout), device = observe(source, *args, **kwargs)
-    head = head_of(source)
-    out, logits = head.predict(features, host_logits, layout), head.logits(features, host_logits)
-    mixture, evidence = head.mixture, head.readout.evidence
-    reading = head.readout.read(mixture, features, logits, layout)
-    gate = layout.spread(head.readout.trust.gate(reading.signs)).unsqueeze(1)
-    base = evidence.alone if logits is None else evidence.base[1]
-    # An added class's logit is itself made of its density.
+    observed, device = observe(source, *args, **kwargs)
+    head, layout = head_of(source), observed.layout
+    out, mixture = head._predict(observed), head.mixture
+    weights, terms, sums = terms_of(head, observed)
+    w, v = weights.shared, weights.classwise.T
+    gate = layout.spread(f.gate(w, sums.statistics(w, weights.residual)[0]))
+    log_q = steps.evidence(terms, weights, gate)
+    # An added class's logit is itself made of its statistics, and so are a discriminant's.
     added = torch.arange(head.num_classes, device=head.device) >= head.linear.outputs
-    inside = tempering(mixture.width) * added * (logits is not None)
-
-    weight = gate * evidence.density_weight + (1 - gate) * base + inside
-    rivals = reading.log_q.topk(min(_RIVALS, head.num_classes)).indices
+    added |= head.status.logits == DISCRIMINANT
+    inside = f.tempering(mixture.width) * added * (head.status.logits != NO_LOGITS)
+    weight = f.own_logit(w, v, gate, 0, 1, 0) - f.own_logit(w, v, gate, 0, 0, 0) + inside
+    rivals = log_q.topk(min(_RIVALS, head.num_classes)).indices
     weight = (weight * mixture.present).gather(1, rivals)
-    overlap = weight.square() * _information(mixture, reading.terms.z, rivals, weight > 0)
+    overlap = weight.square() * _information(mixture, terms.z, rivals, weight > 0)
     overlap = overlap.div_(-2).clamp_min_(_LEAST).exp_()
 
-    q = reading.log_q.clamp_min(_LEAST).exp_()
+    q = log_q.clamp_min(_LEAST).exp_()
     overlap = torch.ones_like(q).scatter_(1, rivals, overlap.to(q))
     shared = q * overlap
     others = (shared.sum(1, keepdim=True) - shared).relu_()
@@ -92,7 +92,7 @@ def _information(mixture: ClassMixture, z: Tensor, classes: Tensor, wanted: Tens
     least = mixture.width * (least + open_share / (16 * alpha * (alpha + 1 / 3)))
     factors = least, (alpha + 0.5) / (kappa + 1), open_share * alpha, (0.5 / alpha).log1p()
     parts = [
-        part.to(mixture.loc).unflatten(0, (mixture.num_classes, -1))
+        part.float().to(mixture.loc).unflatten(0, (mixture.num_classes, -1))
         for part in (*mixture.density().components, *factors)
     ]
 
@@ -104,10 +104,10 @@ def _information(mixture: ClassMixture, z: Tensor, classes: Tensor, wanted: Tens
         loc, scale, exponent, offset, least, pull, stretch, centre = values
         for some in own.split(max(1, _TERMS // loc.numel())) if len(own) else ():
             points = z[some // classes.shape[1]].T.contiguous()
-            ratios = (points - loc).mul_(scale).square_().add_(1).reciprocal_()
+            logs = f.log_factor(points, loc, scale)
             # Both lines need only the sums of 1/(1 + t²) and of its logarithm.
-            total, tails = ratios.sum(1), -ratios.log_().sum(1)
+            tails, total = logs.sum(1), logs.neg_().exp_().sum(1)
             variance = centre.exp() * total - width * (1 + centre) + tails
             gain = least + pull * (width - total) + stretch * variance.relu()
-            result[some] = ((offset - exponent * tails).softmax(0).square() * gain).sum(0)
+            result[some] = (f.score(offset, exponent, tails).softmax(0).square() * gain).sum(0)
     return result.view(classes.shape)

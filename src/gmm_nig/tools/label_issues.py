@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..attach.handle import Step
 from ..fitting.reader import Batch
 from ..head import GMMNIGHead
-from ..support.points import rows
-from .source import Source, Step, head_of, in_order
-
-__all__ = ["LabelIssues", "Region", "label_issues"]
+from ..support.points import positions_within, rows
+from .source import Source, head_of, in_order
 
 _MOST_LEAD = 10.0  # nats, so that no single point decides
 _SMALL_SHARE, _SMALL = 0.0015, 4  # of a scan, and points: a region this small is half believed
@@ -68,17 +67,19 @@ def label_issues(
     head, regions, count = head_of(source), list[Region](), 0
     for batch in in_order(source, loader, step):
         regions += _regions(head, batch, count)
-        count += batch.layout.num_scans
+        count += batch.observed.layout.num_scans
     regions.sort(reverse=True)
     worst = {region.scan: region.score for region in reversed(regions)}
-    return LabelIssues(torch.tensor([worst.get(scan, 0.0) for scan in range(count)]), regions)
+    return LabelIssues(
+        torch.tensor([worst.get(scan, 0.0) for scan in range(count)], device="cpu"), regions
+    )
 
 
 def _regions(head: GMMNIGHead, batch: Batch, first: int) -> list[Region]:
     if (labels := batch.labels) is None:
         raise ValueError("Expected labels to check, received none. Pass (inputs, labels) batches.")
-    layout, classes = batch.layout, head.num_classes
-    logits = head.predict(*batch.observed).logits() if batch.logits is None else batch.logits
+    layout, classes = batch.observed.layout, head.num_classes
+    logits = head._predict(batch.observed).logits() if batch.logits is None else batch.logits
     # Most points agree with their labels, and only the others need an argmax.
     own = logits.gather(1, labels.clamp_max(classes - 1).view(layout.shape).unsqueeze(1))
     known = labels < classes
@@ -99,15 +100,8 @@ def _regions(head: GMMNIGHead, batch: Batch, first: int) -> list[Region]:
     if layout.scans is None:
         worst -= scan * (len(labels) // max(layout.num_scans, 1))
     else:
-        worst = _positions(scans)[worst]
+        worst = positions_within(scans)[worst]
     order = score.argsort(descending=True, stable=True)
-    order = order[_positions(scan[order]) < _REGIONS]
+    order = order[positions_within(scan[order]) < _REGIONS]
     columns = score, scan + first, keys // classes % classes, keys % classes, points, worst
     return list(map(Region, *(column[order].tolist() for column in columns)))
-
-
-def _positions(scans: Tensor) -> Tensor:
-    """How many earlier items belong to each item's scan, (N,)."""
-    ordered, order = scans.sort(stable=True)
-    within = torch.arange(len(scans), device=scans.device) - torch.searchsorted(ordered, ordered)
-    return torch.empty_like(scans).scatter_(0, order, within)

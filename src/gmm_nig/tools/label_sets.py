@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..attach.handle import Step
 from ..prediction import Prediction
-from .source import Groups, Step, head_of, reader_of
+from .source import head_of
 from .tool import Tool
-from .units import count
-
-__all__ = ["LabelSets"]
+from .units import Units, count
 
 
 class LabelSets(Tool):
@@ -36,20 +36,20 @@ class LabelSets(Tool):
         coverage: float = 0.9,
         *,
         step: Step | None = None,
-        groups: Groups | None = None,
+        groups: Units = None,
     ) -> "LabelSets":
         """Find the thresholds. The other arguments are those of `Abstention.fit`."""
         if not 0 < coverage < 1:
             raise ValueError(f"Expected a coverage between 0 and 1, received {coverage}.")
         head = head_of(self.source)
-        grid = torch.cat([torch.zeros(1), torch.arange(-20, 12, 1 / 16).sigmoid()]).float()
+        grid = F.pad(torch.arange(-20, 12, 1 / 16, device="cpu").sigmoid().float(), (1, 0))
         classes, size = head.num_classes, len(grid)
 
         def cell(out: Prediction, labels: Tensor) -> Tensor:
             own = out.probs.gather(1, labels.unsqueeze(1)).squeeze(1).contiguous()
             return labels * size + torch.bucketize(own, grid.to(own), right=True) - 1
 
-        counts = count(head, reader_of(self.source, loader, step, groups), cell)
+        counts = count(self.source, loader, step, groups, cell)
         pairs, pair = (counts.unit * classes + counts.cell // size).unique(return_inverse=True)
         present = (pairs % classes).bincount(minlength=classes)
         least = math.ceil(coverage / (1 - coverage) - 1e-9)
@@ -57,7 +57,7 @@ class LabelSets(Tool):
             raise ValueError(
                 f"Expected a class in at least {least} independent units for a coverage of "
                 f"{coverage:.4g}, received at most {int(present.max())}. Pass more, or ask for "
-                f"less. The units were {counts.meaning}; groups= names others."
+                "less."
             )
         mass = counts.points / pair.bincount(counts.points.double())[pair]
         mass = counts.cell.bincount(mass, minlength=classes * size).view(classes, size)
@@ -70,7 +70,6 @@ class LabelSets(Tool):
             thresholds=thresholds.where(valid, math.inf),
             unproven=(valid & (present < least)).nonzero()[:, 0].tolist(),
             units=counts.units,
-            unit=counts.meaning,
         )
         return self
 

@@ -11,27 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..bayes.mixture import ClassMixture
-from ..bayes.moments import Moments
-from ..fitting.crossfit import CrossFit
-from ..fitting.evidence import fit_evidence, thin
-from ..fitting.places import Places
-from ..fitting.reader import Pass
-from ..fitting.sample import Sample, collect
-from ..fitting.witnesses import WITNESSES, sketch
+from .. import formulas as f
+from ..attach.handle import Step
+from ..fitting import adaptation, em, fit
+from ..fitting.reader import Groups
 from ..head import GMMNIGHead
-from ..readout.evidence import tempering
-from ..readout.trust import NEVER
-from ..state.loading import grow
+from ..saving.options import encode
+from ..saving.state import CALIBRATED, DISCRIMINANT, NO_LOGITS, TRAINED
 from ..support.checks import describe
-from ..support.collectives import Ranks
-from .source import Groups, Source, Step, head_of, reader_of
+from ..support.layout import Pass
+from ..support.precision import on_cpu
+from .source import Source, head_of, reader_of
 
-__all__ = ["adapt", "add_class"]
-
-_EM_STEPS = 4
-_THINNING = 4  # the weights are fitted on a quarter of the points that a whole fit takes
-_ODDS, _FEW = 0.4, 20  # chosen on simulated stray returns
+_ODDS = 0.4  # chosen on simulated stray returns
 
 
 def add_class(
@@ -64,7 +56,7 @@ def add_class(
                 f"Expected (inputs, mask) batches, received {describe(examples)}. For one scan "
                 "pass [(scan, mask)]."
             )
-        examples = [(examples, torch.ones(len(examples), dtype=torch.bool))]
+        examples = [(examples, examples.new_ones(len(examples), dtype=torch.bool))]
     reader = reader_of(source, examples, step, groups)
 
     def run(batch: Any, _: Any) -> tuple[Pass, Any, Any]:
@@ -76,16 +68,18 @@ def add_class(
             )
         return observed, mask, named
 
-    marked = replace(reader, run=run, linear=lambda *_: None, num_classes=2, ignore_index=0)
-    sample = collect(marked, head.in_features, head.config.scan_correlation)
+    marked = replace(reader, run=run, linear=lambda _: None, num_classes=2, ignore_index=0)
+    sample = fit.read(marked, head.mixture, keep=False)
     label = head.num_classes + (head.num_classes == head.ignore_index)
     with _changing(source) as twin:
-        grow(twin, label + 1 - head.linear.outputs)
-        counts = nn.functional.pad(sample.counts[:, 1:], (label, 0))
+        twin._grow(label + 1 - head.linear.outputs)
+        counts = nn.functional.pad(sample.counts[:, 1, 1:], (label, 0))
         _introduce(twin, counts[0] > 0, odds)
-        _update(
-            twin.mixture, sample.points.features, sample.points.labels * label, counts, math.inf
-        )
+        points = sample.points.features, sample.points.labels * label
+        twin.mixture = em.conjugate_update(twin.mixture, *points, counts, math.inf)
+        if twin.status.logits == NO_LOGITS:  # Then a calibration takes the odds from the counts.
+            twin.mixture.points[label] = odds * twin.mixture.points[:label].max()
+        twin.readout.restrict(twin.mixture.present, twin.status.logits == TRAINED)
     return label
 
 
@@ -99,40 +93,47 @@ def adapt(
 ) -> None:
     """Move the classes that a few labelled scans hold to where they lie in a new place.
 
-    The whitening, the prior and the other classes' statistics stay as they are. A model's logits
-    know only the past, so by the new scans' share of the evidence they yield to the density, and
-    the readout's weights move to those that these scans fit. Drift is then measured from the new
-    place, so a distant old one is faded.
+    The whitening, the prior and the other classes' statistics stay as they are. The readout is
+    fitted again on these scans, and from then on gives its own labels, since the model's know only
+    the past. Drift is measured from the new place, so a distant old one is faded.
+
+    If held-out parts of the scans do not agree that the result is better, it warns and leaves the
+    head as it was.
 
     Args:
         source: A fitted head, or the handle of `wrap` or `replace_classifier`.
         loader, step, groups: As for `Handle.fit`; for a bare head, (features, labels) batches.
-        memory: The most evidence that a class's past may count for. A scan gives up to 50, so by
-            default the old places together weigh as one scan of the new. With `math.inf` this is
-            the exact conjugate update, which a long past makes slow.
+        memory: The most effective points that a class's past counts for. A scan gives up to 50,
+            so by default the old places together weigh as one scan of the new. With `math.inf`
+            this is the exact conjugate update, which a long past makes slow.
     """
     head = _learner(source)
     if not memory > 0:
         raise ValueError(f"Expected a memory above 0, received {memory}.")
     reader = reader_of(source, loader, step, groups)
-    sample = collect(reader, head.in_features, head.config.scan_correlation)
-    points, counts = sample.points, sample.counts
-    if not points.known.all():
-        raise ValueError(
-            "Expected labels in every batch, received one without. For unlabelled scans call fit."
+    sample = fit.read(reader, head.mixture, keep=False)
+    if not sample.points.known.any():
+        raise ValueError("Expected labels, received none. For unlabelled scans call fit.")
+    discriminant = head.status.logits == DISCRIMINANT
+    with on_cpu():
+        before = copy.deepcopy(head.mixture).cpu(), copy.deepcopy(head.readout).cpu()
+        result = adaptation.adapt(sample, *before, head.status.shortlist, memory, discriminant)
+    if result is None:
+        warnings.warn(
+            "The head is left as it was: on held-out parts of these scans, adapting did not "
+            "clearly lower its NLL. Label more points, or scans of a place that differs more.",
+            stacklevel=2,
         )
+        return
     with _changing(source) as twin:
-        mixture, past = twin.mixture, twin.mixture.evidence.clamp_max(memory)
-        fresh = counts[1] / (counts[1] + past).clamp_min(1e-300)
-        shares = mixture.average(fresh), float((fresh * mixture.present).max())
-        _introduce(twin, (counts[0] > 0) & ~mixture.present, _ODDS)
-        _update(mixture, points.features, points.labels, counts, memory)
-        if points.around is not None:
-            _lean_on_density(twin, shares[0])
-            _reweigh(twin, sample, shares[1])
-        _recentre(twin, sample)
-        some = torch.arange(WITNESSES // 2) * len(points.labels) // (WITNESSES // 2)
-        twin.witnesses[:WITNESSES:2] = sketch(points.features[some])
+        twin.config = replace(twin.config, keep_labels=False)
+        twin.options = encode(twin.config, twin.ignore_index, twin.hosted)
+        twin.linear.odds[~twin.mixture.present[twin.linear.outputs :]] = math.log(_ODDS)
+        twin.mixture, twin.readout = result
+        if discriminant:
+            twin.linear.follow(twin.mixture)
+        twin.digests = sample.digests.where(sample.digests.any(1, True), twin.digests)
+        twin.status.set(updates=CALIBRATED, shortlist=0)
 
 
 def _learner(source: Source) -> GMMNIGHead:
@@ -145,127 +146,24 @@ def _learner(source: Source) -> GMMNIGHead:
 def _changing(source: Source) -> Iterator[GMMNIGHead]:
     """A copy of the head on the CPU, whose state the source takes if nothing fails."""
     head = head_of(source)
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with on_cpu():
         yield (twin := copy.deepcopy(head).cpu())
-        Ranks.of(head.sync, head.device).adopt_first(twin)
+        head._ranks().adopt_first(twin)
         state = source.state_dict() | twin.state_dict()
         # New tensors, so that an earlier state dict keeps its own.
-        grow(head, len(twin.linear.odds))
-        head.witnesses = head.witnesses.clone()
+        head._grow(len(twin.linear.odds))
+        for own in head.linear.parameters() if head.status.logits == DISCRIMINANT else ():
+            own.data = own.data.clone()
         source.load_state_dict(state)
 
 
 def _introduce(head: GMMNIGHead, first: Tensor, odds: float) -> None:
     """Give classes that have no statistics yet, (C,), a usual class's weights, and their odds."""
-    evidence, mixture, prior = head.readout.evidence, head.mixture, math.log(odds)
-    if not first.any():
-        return
-    for weight in evidence.model_weight, evidence.density_weight:
-        weight[first] = mixture.average(weight)
+    v, mixture, prior = head.readout.classwise.T, head.mixture, math.log(odds)
+    for row in f.MODEL, f.DENSITY:
+        v[row, first] = float(mixture.points @ v[row].double() / mixture.points.sum())
     head.linear.odds[first[head.linear.outputs :]] = prior
-    evidence.log_frequency[first] = evidence.log_frequency[mixture.present].max() + prior
     # Logits hold the odds where there are any. Otherwise the biases hold the class frequencies.
-    biases, has_logits = evidence.bias[mixture.present], head.hosted or head.status.trained
-    evidence.bias[first] = biases.mean() if has_logits else biases.max() + prior
-
-
-def _update(
-    mixture: ClassMixture, features: Tensor, labels: Tensor, counts: Tensor, memory: float
-) -> None:
-    """EM, in which each class's past and its points weigh as their evidence, counts[1], does.
-
-    The points, (N, F), are sorted by class.
-    """
-    k, past = mixture.components, mixture.evidence.clamp_max(memory).tolist()
-    old = Moments(*(part.clone() for part in mixture.moments))
-    classes, sizes = labels.unique_consecutive(return_counts=True)
-    xs = mixture.project(features).split(sizes.tolist())
-    mixture.points += counts[0]
-    for step in range(_EM_STEPS, 0, -1):
-        for c, x in zip(classes.tolist(), xs, strict=True):
-            rows, (points, evidence) = slice(c * k, (c + 1) * k), counts[:, c].tolist()
-            own, ones = Moments(*(part[rows].clone() for part in old)), x.new_ones(1, len(x))
-            # The counts go on summing to a number of points, as streaming updates expect.
-            unit = (own.count.sum() + points) / (past[c] + evidence)
-            own.scale_((unit * past[c] / own.count.sum().clamp_min(1e-300)).expand(k))
-            shares = mixture.em.assign(mixture.score(x[None], ones, slice(c, c + 1)), ones)[0]
-            if step == 1 and not past[c]:
-                # A few points cannot place K means, so at first the components share them all.
-                shares = shares.lerp(shares.new_tensor(1 / k), _FEW / (_FEW + len(x)))
-            own.merge_(Moments.of(x, shares * (unit * evidence / len(x)), full=True))
-            Moments(*(part[rows] for part in mixture.moments)).copy_(own)
-            # A point that is shared tells each component its all: Kish's effective sample size.
-            sharing = 1 if past[c] else shares.square().sum(1).mean()
-            mixture.evidence[c] = past[c] + evidence / sharing
-        mixture.infer()
-
-
-def _lean_on_density(head: GMMNIGHead, share: float) -> None:
-    """Move the evidence part of the way to Bayes' rule on the tempered density alone."""
-    evidence, mixture, own = head.readout.evidence, head.mixture, head.linear.outputs
-    if not head.readout.trust.validated:  # the base was in use
-        evidence.model_weight.fill_(evidence.base[0])
-        evidence.density_weight.fill_(evidence.base[1])
-        evidence.context_weight.copy_(evidence.base[2:])
-        evidence.bias.zero_()
-        evidence.correction.zero_()
-    counts = mixture.points[:own].clamp_min(1)
-    evidence.bias.lerp_(
-        torch.cat([(counts / counts.max()).log().float(), head.linear.odds]), share
-    )
-    weight = evidence.density_weight
-    weight.lerp_(weight.clamp_min(tempering(mixture.width)), share)
-    for weight in evidence.model_weight, evidence.context_weight, evidence.correction:
-        weight.mul_(1 - share)
-    # The right class need no longer be among the model's likeliest.
-    head.readout.shortlist = head.num_classes
-    head.status.set(shortlist=head.num_classes)
-
-
-def _reweigh(head: GMMNIGHead, sample: Sample, share: float) -> None:
-    """Move the evidence part of the way to its fit on these points. All of it would overfit."""
-    evidence, present = head.readout.evidence, head.mixture.present & head.readout.valid
-    index, weights = thin(sample.weights, _THINNING * len(present))
-    points, fitted = sample.points.select(index), copy.deepcopy(evidence)
-    data = points.labels, weights, torch.arange(len(index)) % 2
-    terms = _scoring(head).terms(points, data[2], head.readout)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the model is poor here is no news
-        fit_evidence(fitted, terms, data, present, head.config, sample.traits[2], reach=1)
-    for name in "model_weight", "density_weight", "context_weight", "correction", "bias":
-        getattr(evidence, name).lerp_(getattr(fitted, name), share)
-
-
-def _scoring(head: GMMNIGHead) -> CrossFit:
-    nothing = torch.empty(0, dtype=torch.int64)
-    return CrossFit(head.mixture, Places(1, nothing, nothing), [head.mixture])
-
-
-def _recentre(head: GMMNIGHead, sample: Sample) -> None:
-    """Make these scans the ordinary ones, to which the evidence applies unfaded."""
-    trust, scoring = head.readout.trust, _scoring(head)
-    terms = scoring.scans(sample.scans, head.readout).terms
-    median, high = terms.surprise.quantile(terms.z.new_tensor([0.5, 0.9]))
-    trust.typical.clamp_(min=median)
-    trust.spread.clamp_(min=high - median)
-
-    scored = scoring.scans(sample.scans, head.readout)  # again, since fewer points are now far
-    mean, count = scored.residuals
-    total = count.sum().clamp_min(1)
-    step = count @ mean / total - trust.center
-    # James and Stein: a mean over few points moves the centre only as far as it beats chance.
-    step *= (1 - 1 / (total * step.square().mean())).relu()
-    trust.center += step
-    signs = scored.signs(trust)
-    # So does every scan that is nearer to the new centre than to the old.
-    shift = signs.shift.max().maximum(step.square().mean() / 4)
-    if trust.validated == 0 and terms.model is None:  # the base was in use
-        evidence = head.readout.evidence
-        evidence.density_weight.fill_(evidence.alone)
-        evidence.bias.copy_(evidence.log_frequency)
-        evidence.correction.zero_()
-    trust.validated.clamp_(min=NEVER if terms.model is None else shift)
-    harmful = signs._replace(shift=shift.expand_as(signs.shift)).harmful()
-    trust.limits[1].clamp_(min=(harmful @ trust.strengths[1:]).max())
-    trust.usual.clamp_(min=signs.stacked().median(0).values)
-    head.status.set(calibrated=1)  # so that training resets all this
+    for row in f.BIAS, f.BASE_BIAS:
+        biases = v[row, mixture.present]
+        v[row, first] = biases.max() + prior if head.status.logits == NO_LOGITS else biases.mean()

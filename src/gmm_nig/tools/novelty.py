@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..attach.handle import Handle
+from .. import formulas as f
+from ..attach.handle import Handle, Step
+from ..fitting.reader import Groups
 from ..fitting.reservoir import Reservoir
 from ..fitting.trust import LEAST_DEVIATION
-from ..readout.trust import NEVER
-from .released import joint_score
-from .source import Groups, Step, head_of, observe, reader_of
+from ..kernels import Weights
+from ..kernels.plain import readout as steps
+from ..saving.migration import joint_rank
+from ..support.layout import Layout
+from ..support.precision import on_cpu
+from .source import head_of, observe, reader_of, terms_of
 from .tool import Tool
-
-__all__ = ["Novelty", "NoveltyMeter"]
 
 _POINTS, _LEAST_POINTS, _QUANTILES = 1 << 16, 100, 4096
 
@@ -49,35 +52,33 @@ class NoveltyMeter(Tool):
         They need no labels. If they have some, only the labelled points are ranked against.
         """
         head, reader = head_of(self.source), reader_of(self.source, loader, step, groups)
-        ids = torch.empty(0, dtype=torch.int64)
-        points = Reservoir([ids.double(), ids, ids.float()], 1, _POINTS)
+        with on_cpu():
+            ids = torch.empty(0, dtype=torch.int64)
+            points, scans = Reservoir([ids.double(), ids, ids.float()], 1, _POINTS), [ids.float()]
         generator = torch.Generator().manual_seed(reader.ranks.rank)
-        scans, sized = [ids.float()], isinstance(self.source, Handle)
         for batch in reader:
-            terms, _, signs, _ = head.readout.read(
-                head.mixture, batch.features, batch.logits, batch.layout
-            )
+            weights, terms, sums = terms_of(head, batch.observed)
             keep = terms.real if batch.labels is None else batch.labels < head.num_classes
-            novelty = head.readout.novelty(terms)[keep & terms.real].float().cpu()
-            chances = torch.rand(len(novelty), dtype=torch.float64, generator=generator)
-            enters = chances < points.bar[0]
-            points.add([chances[enters], ids.new_zeros(int(enters.sum())), novelty[enters]])
-            values = signs.stacked()[signs.size > 0].float().cpu()
-            # The size of an image, or of a list that no model made, says nothing of the sensor.
-            if batch.layout.mask is None and not (sized and len(batch.layout.shape) == 1):
-                values[:, 2] = NEVER
-            scans.append(values)
-        novelty = points.shared(reader.ranks)[2].sort().values
-        values = torch.cat([part for (part,) in reader.ranks.each([torch.cat(scans)])])
+            novelty = f.novelty(weights.shared, *steps.novelty_parts(terms))[keep & terms.real, 0]
+            shift, level, *_, size = sums.statistics(weights.shared, weights.residual)
+            scans.append(torch.cat([shift.log(), level], 1)[size[:, 0] > 0].float().cpu())
+            with on_cpu():
+                chances = torch.rand(len(novelty), dtype=torch.float64, generator=generator)
+                enters = (chances < points.bar[0]).nonzero()[:, 0]
+                points.add([chances[enters], 0 * enters, novelty.float().cpu()[enters]])
+        with on_cpu():
+            novelty = points.shared(reader.ranks)[2].sort().values
+            (values,) = reader.ranks.joined([torch.cat(scans)])
         if len(novelty) < _LEAST_POINTS:
             raise ValueError(
                 f"Expected at least {_LEAST_POINTS} points to compare with, received "
                 f"{len(novelty)}. Check the mask, and that not all labels are {head.ignore_index}."
             )
-        size = min(len(novelty), _QUANTILES)
+        count = min(len(novelty), _QUANTILES)
+        middles = (2 * torch.arange(count, device="cpu") + 1) * len(novelty) // (2 * count)
         deviation, usual = torch.std_mean(values.double(), 0, correction=0)
         self._keep(
-            quantiles=novelty[(2 * torch.arange(size) + 1) * len(novelty) // (2 * size)],
+            quantiles=novelty[middles],
             usual=usual.float(),
             deviation=deviation.float().maximum(values.new_tensor(LEAST_DEVIATION)),
         )
@@ -87,18 +88,33 @@ class NoveltyMeter(Tool):
     def read(self, *args: Any, **kwargs: Any) -> Novelty:
         """Takes the arguments of `predict`. With none, reads the model's latest forward pass."""
         state, head = self._current(), head_of(self.source)
-        (features, host_logits, layout), device = observe(self.source, *args, **kwargs)
-        logits = head.logits(features, host_logits)
-        reading = head.readout.read(head.mixture, features, logits, layout)
+        observed, device = observe(self.source, *args, **kwargs)
+        weights, terms, sums = terms_of(head, observed)
         quantiles, usual, deviation = (
             self._constant(key, head.device) for key in ("quantiles", "usual", "deviation")
         )
+        w = weights.shared.clone()
+        shift, level, *_, size = sums.statistics(w, weights.residual)
         if "marginals" in state:
-            score = joint_score(
-                self.source, reading, logits, self._constant("marginals", head.device)
+            second = self._second_score(weights, terms, f.gate(w, shift), observed.layout)
+            score = joint_rank(
+                self._constant("marginals", head.device), terms.surprise[:, 0], second
             )
         else:
-            score = head.readout.novelty(reading.terms).float()
+            score = f.novelty(w, *steps.novelty_parts(terms))[:, 0].float()
         rank = torch.searchsorted(quantiles, score.contiguous()) / len(quantiles)
-        rank = rank.where(reading.terms.real, 1).view(layout.shape)
-        return Novelty(rank.to(device), reading.signs.drift(usual, deviation).to(device))
+        rank = rank.where(terms.real, 1).view(observed.layout.shape)
+        w[f.USUAL_SHIFT], w[f.USUAL_LEVEL] = usual[0], usual[1]
+        w[f.SHIFT_DEVIATION], w[f.LEVEL_DEVIATION] = deviation[0], deviation[1]
+        return Novelty(rank.to(device), f.drift(w, shift, level, size)[:, 0].to(device))
+
+    def _second_score(
+        self, weights: Weights, terms: steps.Terms, share: Tensor, layout: Layout
+    ) -> Tensor:
+        """What a meter of format 1 ranks beside the surprise: the energy, or else the entropy."""
+        head = head_of(self.source)
+        wrapped = isinstance(self.source, Handle) and not self.source.tap.in_model
+        if wrapped and head.hosted and not len(head.linear.odds):
+            return steps.softmax_terms(terms.logits, head.readout.valid)[2][:, 0]
+        log_q = steps.evidence(terms, weights, layout.spread(share))
+        return f.entropy_term(steps.faded(terms, weights, log_q, 0 * terms.surprise)[0]).sum(1)

@@ -1,23 +1,22 @@
 """A bare head and a handle as one thing, for the tools that take either."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils import data
 
+from .. import kernels
 from ..attach.handle import Handle, Step
-from ..fitting.reader import Groups, Pass, Reader
+from ..fitting.reader import Groups, Reader
 from ..head import GMMNIGHead
-from ..support.checks import check_features, describe
-from ..support.layout import Layout
+from ..kernels.plain import readout as steps
+from ..support.checks import describe
+from ..support.layout import Pass
+from ..support.precision import full_precision
 from ..support.trees import map_tensors
 
-__all__ = ["Groups", "Source", "Step", "head_of", "in_order", "observe", "reader_of"]
-
 Source = GMMNIGHead | Handle
-
 _SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
@@ -36,33 +35,29 @@ def observe(source: Source, *args: Any, **kwargs: Any) -> tuple[Pass, torch.devi
     With no arguments, it is the latest pass of a handle's model.
     """
     head = head_of(source)
-    if isinstance(source, Handle):
-        observed = source.observe(*args, **kwargs)
-    elif args or kwargs:
-        head.check()
-        observed = Pass(*_arguments(head, *args, **kwargs))
-    else:
+    if source is head and not (args or kwargs):
         raise ValueError("Expected features beside a bare head, received none. Pass them too.")
-    return _beside(head, observed), observed.features.device
+    head.check()
+    observed = source._observe(*args, **kwargs)
+    return map_tensors(lambda tensor: tensor.to(head.device), observed), observed.features.device
+
+
+def terms_of(head: GMMNIGHead, observed: Pass) -> tuple[kernels.Weights, steps.Terms, steps.Sums]:
+    """The readout's first steps, for a tool that needs more than a prediction."""
+    weights, (features, _, layout) = head.readout.weights(head.mixture), observed
+    with full_precision(features):
+        own = Pass(features, head._logits(observed), layout)
+        terms = kernels.terms_of(own, head.mixture.density(), weights, head.status.shortlist)
+        return weights, terms, steps.scan_sums(terms, weights, layout)
 
 
 def reader_of(
     source: Source, loader: Iterable[Any], step: Step | None, groups: Groups | None
 ) -> Reader:
     """The batches of a loader, as the source's `fit` reads them."""
-    head = head_of(source)
+    head_of(source)
     source.check()
-    if isinstance(source, Handle):
-        return source.reader(loader, step, groups)
-    if step is not None:
-        raise ValueError("Expected no step beside a bare head, which has no model. Leave it out.")
-    reader = head.reader(loader)
-
-    def run(batch: Any, _: Any) -> tuple[Pass, Any, Any]:
-        observed, labels, named = reader.run(batch, None)
-        return _beside(head, observed), labels, named
-
-    return replace(reader, run=run, groups=groups)
+    return source._reader(loader, step, groups)
 
 
 def in_order(source: Source, loader: Iterable[Any], step: Step | None) -> Reader:
@@ -74,14 +69,3 @@ def in_order(source: Source, loader: Iterable[Any], step: Step | None) -> Reader
             "received one that shuffles. Pass shuffle=False."
         )
     return reader_of(source, loader, step, None)
-
-
-def _arguments(
-    head: GMMNIGHead, features: Any, host_logits: Any = None, layout: Any = None
-) -> Any:
-    features = check_features(features, head.in_features)
-    return features, host_logits, layout or Layout.of(features)
-
-
-def _beside(head: GMMNIGHead, observed: Pass) -> Pass:
-    return map_tensors(lambda tensor: tensor.to(head.device), observed)

@@ -1,6 +1,6 @@
 """The Numba backend, on as many threads as torch uses."""
 
 from .density import backward, forward
-from .readout import neighbourhood_sums, predict
+from .readout import means_at, predict
 
-__all__ = ["backward", "forward", "neighbourhood_sums", "predict"]
+__all__ = ["backward", "forward", "means_at", "predict"]

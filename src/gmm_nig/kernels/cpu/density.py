@@ -1,7 +1,8 @@
 """The density on the CPU: hands tensors to its two kernels."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +12,6 @@ from ..parameters import Mixture
 from . import passes
 from .launch import allocate, floats, fresh, run
 from .tiles import GROUP, MODERATE
-
-__all__ = ["backward", "forward", "prepare"]
 
 # A plain product carries a rounding error near 1e-6, which the exponent multiplies.
 _MAX_PLAIN_EXPONENT = 16.5
@@ -29,7 +28,7 @@ class _Model(NamedTuple):
     offset: np.ndarray
     variance: np.ndarray  # 1 / w², (M, D)
     lead: np.ndarray  # Π w² of each group, (M, ⌈D / GROUP⌉); 0 where the plain product is unsafe
-    moderate: bool  # Whether the means and variances are within what MODERATE allows
+    moderate: np.ndarray  # (1,): whether the means and variances are within what MODERATE allows
 
 
 class _Tiles(NamedTuple):
@@ -54,18 +53,28 @@ def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) 
 
 def prepare(mixture: Mixture) -> _Model:
     """The mixture as the kernels read it."""
-    tensors = mixture.center, mixture.matrix, *mixture.components
-    arrays = [floats(t.contiguous()) for t in tensors]
-    _, _, mean, inverse_scale, exponent, _ = arrays
-    with np.errstate(all="ignore"):
-        variance = 1 / np.square(inverse_scale)
-        starts = np.arange(0, mean.shape[1], GROUP)
-        lead = 1 / np.multiply.reduceat(variance, starts, axis=1, dtype=np.float64)
-    low, high = variance.min(1), variance.max(1)
-    plain = (low > 1 / _MAX_PLAIN_VARIANCE) & (high < _MAX_PLAIN_VARIANCE)
-    lead[~plain | (exponent > _MAX_PLAIN_EXPONENT)] = 0
-    moderate = low.min() > 1 / MODERATE and high.max() < MODERATE**2 and abs(mean).max() < MODERATE
-    return _Model._make([*arrays, variance, lead.astype(np.float32), bool(moderate)])
+    arrays = [floats(tensor.contiguous()) for tensor in mixture.tensors()]
+    count, dims = arrays[2].shape
+    derived = np.empty((count, dims), np.float32), np.empty((count, -(-dims // GROUP)), np.float32)
+    model = _Model._make([*arrays, *derived, np.ones(1, bool)])
+    run(_derive, 0, int, model)
+    return model
+
+
+def _derive(_: Any, __: Any, model: Any) -> None:
+    for m in range(len(model.mean)):
+        low, high, farthest, lead = math.inf, 0.0, 0.0, 1.0
+        for d in range(model.mean.shape[1]):
+            precision = float(model.inverse_scale[m, d]) ** 2
+            model.variance[m, d] = variance = 1 / precision
+            low, high = min(low, variance), max(high, variance)
+            farthest = max(farthest, abs(model.mean[m, d]))
+            model.lead[m, d // GROUP] = lead = precision * (lead if d % GROUP else 1)
+        plain = low > 1 / _MAX_PLAIN_VARIANCE and high < _MAX_PLAIN_VARIANCE
+        if not plain or model.exponent[m] > _MAX_PLAIN_EXPONENT:
+            model.lead[m, 0] = 0
+        if not (low > 1 / MODERATE and high < MODERATE**2 and farthest < MODERATE):
+            model.moderate[0] = False
 
 
 def _run(body: Callable[..., None], mixture: Mixture, *planes: np.ndarray) -> None:

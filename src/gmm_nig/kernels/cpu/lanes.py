@@ -14,28 +14,6 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
-__all__ = [
-    "BLOCK",
-    "LANES",
-    "WIDE_BLOCK",
-    "across",
-    "add_block",
-    "claim",
-    "gather_block",
-    "load",
-    "load_at",
-    "maximum",
-    "power_of_two",
-    "prefetch",
-    "some",
-    "splat",
-    "split",
-    "store",
-    "store_at",
-    "transpose_block",
-    "where",
-]
-
 _TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
 if _TARGET is None:
     _TARGET = binding.get_host_cpu_features().flatten()
@@ -132,6 +110,25 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", *args), *args)
 
     return _lanes(_lanes, _lanes), emit
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Any:
+    """The smaller of a and b; b if either is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args), *args)
+
+    return _lanes(_lanes, _lanes), emit
+
+
+@intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, name = ir.FunctionType(_FLOATS, [_FLOATS]), f"llvm.sqrt.v{LANES}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+    return _lanes(_lanes), emit
 
 
 @intrinsic

@@ -4,21 +4,22 @@ import ctypes
 import hashlib
 import itertools
 import mmap
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numba import njit, typeof, types
+from numba.core import event
 from torch import Tensor
 
 from ..threads import on_each_thread
+from .functions import OPTIONS
 from .lanes import LANES
-from .tiles import OPTIONS
-
-__all__ = ["allocate", "compiled", "floats", "fresh", "run"]
 
 _FEW_POINTS = 1024  # not worth waking a thread for
 _HUGE_PAGE = 1 << 21
@@ -60,7 +61,8 @@ def run(body: Callable[..., None], points: int, scratch: Callable[[], Any], *giv
     """
     counter = np.zeros(1, np.int64)
     if body not in compiled:
-        compiled[body] = _compile(body, (counter, scratch(), *given))
+        with event.install_listener("numba:compile", _Announcer()):
+            compiled[body] = _compile(body, (counter, scratch(), *given))
     # The entry point skips Numba's type dispatch, which every thread would do under the GIL.
     kernel = compiled[body].entry_point
 
@@ -73,10 +75,30 @@ def run(body: Callable[..., None], points: int, scratch: Callable[[], Any], *giv
         work()
 
 
+class _Announcer(event.Listener):
+    """Numba raises this event only for what its cache lacks."""
+
+    def on_start(self, _: Any) -> None:
+        _announce()
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+@cache
+def _announce() -> None:
+    message = "gmm-nig: compiling the CPU kernels. This takes about 15 s, once after installing."
+    print(message, file=sys.stderr, flush=True)
+
+
 def _compile(body: Callable[..., None], example: tuple[Any, ...]) -> Any:
     # Numba's cache watches only the kernel's own file, so its name carries the other files' hash.
     here = Path(__file__).parent
-    files = [*sorted(here.glob("*.py")), here.parent / "parameters.py", here.parent / "scan.py"]
+    files = [
+        *sorted(here.glob("*.py")),
+        here.parent / "parameters.py",
+        here.parents[1] / "formulas.py",
+    ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     body.__qualname__ = f"{body.__name__}_{digest[:12]}"
     signature = tuple(

@@ -1,8 +1,7 @@
 """The readout's first pass: each point's densities and softmax, and each scan's sums.
 
-It leaves a record for each tile, whose rows are the largest density, the largest logit,
-log Σ exp(logit − largest), k shortlisted classes, their k densities, and then R·z or z. With no
-shortlist, the densities wait in the probabilities' memory.
+It leaves a record for each tile, whose rows are those of the header, k shortlisted classes, their
+k densities, and then R·z or z. With no shortlist, the densities wait in the probabilities' memory.
 """
 
 import math
@@ -10,6 +9,8 @@ from typing import Any
 
 from numba import intp, uintp
 
+from ..parameters import SUMS
+from .functions import exp, f, inline, log, step
 from .lanes import (
     LANES,
     across,
@@ -25,27 +26,14 @@ from .lanes import (
 )
 from .neighbourhoods import scan_of
 from .passes import SPAN
-from .tiles import (
-    NOTHING,
-    exp,
-    extent,
-    gather,
-    inline,
-    log,
-    multiply,
-    score_classes,
-    step,
-    transfer,
-    whiten,
-)
+from .tiles import NOTHING, extent, gather, multiply, score_classes, transfer, whiten
 
-__all__ = ["HEADER", "measure", "one_scan", "softmax", "softmax_rows"]
-
-HEADER = 3  # rows of a record before the shortlist
+# A record's header: the largest density, the largest logit and log Σ exp(logit − largest).
+TOP, LARGEST, LOG_TOTAL, HEADER = range(4)
 
 
 @step
-def softmax(logits: Any, included: Any, out: Any, summary: Any) -> None:
+def _softmax(logits: Any, included: Any, out: Any, summary: Any) -> None:
     """Over the included rows; 0 in the others. summary gets the top and log Σ exp(row − top)."""
     top, total = splat(-math.inf), splat(0.0)
     for c in range(len(included)):
@@ -64,20 +52,12 @@ def softmax(logits: Any, included: Any, out: Any, summary: Any) -> None:
 
 @step
 def _read_logits(
-    logits: Any,
-    start: int,
-    valid: Any,
-    tile: Any,
-    probs: Any,
-    summary: Any,
-    real: Any,
-    values: Any,
+    tile: Any, start: int, valid: Any, probs: Any, summary: Any, real: Any, values: Any
 ) -> None:
-    """Read a tile and take its softmax. A point whose logits are not usable stops being real.
+    """Take a tile's softmax. A point whose logits are not usable stops being real.
 
     values, if it has rows, gets what neighbourhoods sum: the probabilities, the energy and 1.
     """
-    transfer(logits, start, tile, True)
     live, some_finite = load_at(real, start), splat(0.0)
     for c in range(len(tile)):
         live = where(load(tile, c) < math.inf, live, 0.0)
@@ -88,7 +68,7 @@ def _read_logits(
     if some(live == 0.0):
         for c in range(len(tile)):
             store(tile, c, where(live > 0.0, load(tile, c), 0.0))
-    softmax(tile, valid, probs, summary)
+    _softmax(tile, valid, probs, summary)
     if len(values):
         for c in range(len(tile) if some(live == 0.0) else 0):
             store(probs, c, load(probs, c) * live)
@@ -107,7 +87,8 @@ def softmax_rows(
         if first >= len(values):
             return
         for start in range(first, min(first + SPAN, len(values)), LANES):
-            _read_logits(logits, start, valid, tile, probs, summary, real, values)
+            transfer(logits, start, tile, True)
+            _read_logits(tile, start, valid, probs, summary, real, values)
 
 
 @step
@@ -158,9 +139,9 @@ def _score_shortlists(model: Any, tiles: Any, records: Any, real: Any, size: int
 
 
 @inline
-def _conflict(density: Any, probs: Any, record: Any, plan: Any) -> Any:
+def _disagreement(density: Any, probs: Any, record: Any, plan: Any) -> Any:
     """Σ p·(max d − d), with p = 0 for a class with no statistics. A shortlist uses density up."""
-    size, top, total, rest = plan.shortlist, load(record, 0), splat(0.0), splat(0.0)
+    size, top, total, rest = plan.shortlist, load(record, TOP), splat(0.0), splat(0.0)
     for c in range(len(plan.present)):
         rest += load(probs, c)
         if plan.present[c] and not size:
@@ -213,7 +194,7 @@ def measure(
     values: Any,
     out: Any,
 ) -> None:
-    """Each scan's sums, in tiles.sums: z and p over its near points; that number, ℓ·n, n, k·n."""
+    """Each scan's sums, in tiles.sums: z and p over its near points; then those of `verdict`."""
     points, records = features.shape[0] * features.shape[2], out[0]
     (span, dims, _), classes, size = tiles.z.shape, len(plan.present), plan.shortlist
     x, summary = tiles.x[: features.shape[1]], tiles.summary
@@ -243,14 +224,12 @@ def measure(
                 for c in range(classes):
                     if plan.present[c]:
                         top = maximum(load(tiles.density, c), top)
-                store(record, 0, top)
-                if plan.weighted:
-                    transfer(density, start, tiles.density, False)
-            if not len(logits):
-                softmax(tiles.density, plan.present, probs, summary)
-                continue
-            tile = tiles.logits
-            _read_logits(logits, start, plan.valid, tile, probs, record[1:], real, values)
+                store(record, TOP, top)
+                transfer(density, start, tiles.density, False)
+            tile = tiles.logits if len(logits) else tiles.density
+            if len(logits):
+                transfer(logits, start, tile, True)
+            _read_logits(tile, start, plan.valid, probs, record[LARGEST:], real, values)
             if size:
                 _choose(tile, plan.present, record[HEADER : HEADER + size])
                 transfer(tiles.z_rows[:, :dims].T[None], t * LANES, z, False)
@@ -258,32 +237,27 @@ def measure(
             _score_shortlists(model, tiles, own, real[first:], size)
         for t in range(len(own)):
             start, record, live = first + t * LANES, own[t], load_at(real, first + t * LANES)
-            top = splat(-math.inf) if size else load(record, 0)
+            top = splat(-math.inf) if size else load(record, TOP)
             for place in range(size):
                 top = maximum(load(record, HEADER + size + place), top)
-            store(record, 0, top)
+            store(record, TOP, top)
             if some(live > 0.0):
-                u = (top * (-1 / dims) - weights.typical) / weights.spread
-                level = 0.0 - maximum(0.0 - maximum(u, -1.0), -1.0)
-                near, covered = (
-                    where(u < weights.far, live, 0.0),
-                    splat(0.0 if plan.borrows else 1),
-                )
-                for c in range(classes if plan.borrows else 0):
+                covered = splat(0.0 if plan.incomplete else 1.0)
+                for c in range(classes if plan.incomplete else 0):
                     if plan.present[c]:
                         covered += load(tiles.probs[t], c)
                     else:
                         store(tiles.probs[t], c, 0.0)
-                store(summary, 0, near * covered)
-                store(summary, 1, where(live > 0.0, level * covered, 0.0))
-                store(summary, 2, live)
-                conflict, most = splat(0.0), plan.constants.most_conflict
-                if len(logits):
-                    conflict = _conflict(tiles.density, tiles.probs[t], record, plan)
-                store(summary, 3, where(live > 0.0, where(conflict < most, conflict, most), 0.0))
-                store(summary, 4, near)
+                disagreement = _disagreement(tiles.density, tiles.probs[t], record, plan)
+                near, level, conflict = f.contributions(
+                    weights.shared, f.surprise_of(top, dims), covered, disagreement
+                )
+                min_entropy = load(record, LOG_TOTAL)
+                columns = near * covered, level, conflict, min_entropy, live, near
+                for row, value in enumerate(columns):
+                    store(summary, row, where(live > 0.0, value, 0.0))
                 count, sums = min(LANES, points - start), tiles.sums
                 run = start, count, one_scan(scans, start, count)
                 _add_up(tiles.z[t], summary[0], scans, run, sums, 0)
-                _add_up(tiles.probs[t, :classes], summary[4], scans, run, sums, dims)
-                _add_up(summary[:4], summary[2], scans, run, sums, dims + classes)
+                _add_up(tiles.probs[t, :classes], summary[SUMS], scans, run, sums, dims)
+                _add_up(summary[:SUMS], summary[SUMS - 1], scans, run, sums, dims + classes)

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from numpy import float32, int64, uint64
 
-from ..parameters import CELL_BITS, Points
+from ...formulas import SCALES, STAGGER, WINDOWS
+from ...support.layout import Layout
+from ..parameters import CELL_BITS
+from ..plain.neighbourhoods import near_origin
+from .functions import inline, step
 from .lanes import BLOCK, LANES, add_block, claim, load_at, splat, store_at
 from .launch import floats, fresh, run
-from .tiles import inline, step
-
-__all__ = ["empty_rows", "scan_of", "sum_around"]
 
 _STRIP = 6144  # values along a row of an image; a window's rows of them stay in the cache
 _GOLDEN = 0x9E3779B97F4A7C15  # Fibonacci hashing
@@ -27,29 +28,33 @@ def empty_rows(count: int, width: int) -> np.ndarray:
 
 
 def sum_around(
-    values: np.ndarray, real: np.ndarray, scans: Any, points: Points, wanted: Iterable[int]
+    values: np.ndarray,
+    real: np.ndarray,
+    scans: Any,
+    layout: Layout,
+    cells: torch.Tensor,
+    wanted: Iterable[int],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The table, and each point's row in it at the wanted scales, (S, N).
 
     Values are zero where a point is not real, and its row is arbitrary.
     """
     (count, width), wanted = values.shape, list(wanted)
-    slots = np.empty((points.num_scales, count), int64)
-    if points.coords is None:
+    slots = np.empty((SCALES, count), int64)
+    if layout.coords is None:
         table = empty_rows(len(wanted) * count, width)
         for place, scale in enumerate(wanted):
             slots[scale] = np.arange(place * count, (place + 1) * count)
-            reach = int(points.scales[scale]) // 2
-            _windows(values, table[place * count :], points.shape, reach)
+            radius = WINDOWS[scale] // 2
+            _windows(values, table[place * count :], layout.shape, radius)
         return table, slots
-    sizes, offsets = np.reshape(points.scales, (2, -1))
-    grids = np.array([1 / sizes, offsets], float32)
+    grids = np.array([floats(cells), STAGGER], float32)
     scales, counts = np.array(wanted, int64), np.zeros(len(wanted), int64)
 
     def scratch() -> tuple[np.ndarray, np.ndarray]:
         return np.empty(2 << count.bit_length(), np.int32), np.empty(count + 1, int64)
 
-    coords = floats(points.coords)[None]
+    coords = floats(near_origin(layout.coords, cells))[None]
     run(_number_voxels, count, scratch, coords, real, scans, grids, scales, slots, counts)
     table = np.zeros((counts.sum() + 1, width), float32)
     run(_sum_voxels, count, int, values, scales, slots, counts.cumsum() - counts, table)
@@ -123,7 +128,7 @@ def _sum_voxels(
                     add_block(values, i, table, slot[i], at)
 
 
-def _windows(values: np.ndarray, out: np.ndarray, shape: Any, reach: int) -> None:
+def _windows(values: np.ndarray, out: np.ndarray, shape: Any, radius: int) -> None:
     count, width = values.shape
 
     def sweep(source: np.ndarray, target: np.ndarray, rows: int, columns: int, side: int) -> None:
@@ -133,12 +138,12 @@ def _windows(values: np.ndarray, out: np.ndarray, shape: Any, reach: int) -> Non
             return tuple(np.zeros((2, (strip + 2 * side) * width + 2 * LANES), float32))
 
         sizes = count // (rows * columns), rows, columns, width, strip
-        run(_sum_windows, count, scratch, source.ravel(), target.ravel(), sizes, reach, side)
+        run(_sum_windows, count, scratch, source.ravel(), target.ravel(), sizes, radius, side)
 
     if len(shape) == 4:
         source, values = values, empty_rows(count, width)
         sweep(source, values, shape[1], shape[2] * shape[3], 0)
-    sweep(values, out, shape[-2], shape[-1], reach)
+    sweep(values, out, shape[-2], shape[-1], radius)
 
 
 @step
@@ -152,9 +157,9 @@ def _sum_shifted(source: Any, first: int, stride: int, terms: int, out: Any, siz
 
 
 def _sum_windows(
-    counter: Any, scratch: Any, values: Any, out: Any, sizes: Any, reach: int, side: int
+    counter: Any, scratch: Any, values: Any, out: Any, sizes: Any, radius: int, side: int
 ) -> None:
-    """Sum `reach` rows up and down, then `side` columns left and right, a strip at a time.
+    """Sum `radius` rows up and down, then `side` columns left and right, a strip at a time.
 
     A running sum would carry the rounding of one huge energy along the rest of the image.
     """
@@ -170,7 +175,7 @@ def _sum_windows(
         before, size = (low - left + side) * width, (high - low) * width
         line[:before] = 0
         for y in range(rows):
-            top, bottom = max(y - reach, 0), min(y + reach + 1, rows)
+            top, bottom = max(y - radius, 0), min(y + radius + 1, rows)
             first = ((image * rows + top) * columns + low) * width
             _sum_shifted(values, first, columns * width, bottom - top, line[before:], size)
             line[before + size : before + size + side * width] = 0

@@ -15,8 +15,6 @@ from .tiles import (
     whiten,
 )
 
-__all__ = ["SPAN", "backward", "forward"]
-
 SPAN = 512
 
 

@@ -1,10 +1,10 @@
 """The steps of the CPU kernels, each on a tile: a (rows, LANES) array, a point per column."""
 
-import math
 from typing import Any
 
-from numba import intp, njit, uintp
+from numba import intp, uintp
 
+from .functions import LN2, abs, exp, f, inline, log, log1p_small, step
 from .lanes import (
     BLOCK,
     LANES,
@@ -12,7 +12,6 @@ from .lanes import (
     gather_block,
     load,
     maximum,
-    power_of_two,
     prefetch,
     some,
     splat,
@@ -22,72 +21,12 @@ from .lanes import (
     where,
 )
 
-__all__ = [
-    "GROUP",
-    "MODERATE",
-    "NOTHING",
-    "OPTIONS",
-    "absolute",
-    "exp",
-    "extent",
-    "fetch",
-    "gather",
-    "inline",
-    "log",
-    "logsumexp",
-    "multiply",
-    "pull_back",
-    "score",
-    "score_classes",
-    "step",
-    "transfer",
-    "whiten",
-]
-
 GROUP = 16
 """Factors multiplied between two rescalings of the product."""
 MODERATE = 2.0**20
 """Products of four lengths up to this size, or down to its inverse root, fit float32."""
 NOTHING = (0, 0, 0, 0), (0, 0, 0, 0)
 """Two empty extents."""
-
-# The kernels allocate nothing, so they need no reference counts, which threads would fight over.
-OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INTERNAL: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
-step, inline = njit(**_INTERNAL), njit(forceinline=True, **_INTERNAL)
-
-_LN2 = math.log(2)
-_HUGE = 2.0**60  # Its square still fits float32.
-
-
-@inline
-def absolute(x: Any) -> Any:
-    """|x|."""
-    return maximum(x, 0.0 - x)
-
-
-@inline
-def _log1p_small(f: Any) -> Any:
-    """log(1 + f) = 2·atanh(f / (2 + f)), for √½ ≤ 1 + f < √2."""
-    s = f / (f + 2.0)
-    t = s * s
-    return s * ((((t * (2 / 9) + 2 / 7) * t + 2 / 5) * t + 2 / 3) * t + 2.0)
-
-
-@inline
-def log(x: Any) -> Any:
-    """log x, for a positive normal x."""
-    mantissa, twos = split(x)
-    return twos * _LN2 + _log1p_small(mantissa - 1.0)
-
-
-@inline
-def exp(x: Any) -> Any:
-    """eˣ for x < 88; zero where it would be subnormal."""
-    n = (x * (1 / _LN2) + 1.5 * 2**23) - 1.5 * 2**23  # Rounds to a whole number.
-    r = x - n * _LN2
-    tail = (((r * (1 / 5040) + 1 / 720) * r + 1 / 120) * r + 1 / 24) * r + 1 / 6
-    return where(x < -87.0, 0.0, (((tail * r + 0.5) * r + 1.0) * r + 1.0) * power_of_two(n))
 
 
 @step
@@ -194,8 +133,8 @@ def whiten(model: Any, x: Any, z: Any, upcoming: Any) -> Any:
     Returns NaN for each non-finite point, whose z is set to zero, and 0 for the others.
     """
     if len(model.matrix):
-        for f in range(len(x)):
-            store(x, f, load(x, f) - model.center[f])
+        for row in range(len(x)):
+            store(x, row, load(x, row) - model.center[row])
         multiply(model.matrix, x, z, upcoming)
     nan = splat(0.0)
     for d in range(len(z)):
@@ -207,22 +146,8 @@ def whiten(model: Any, x: Any, z: Any, upcoming: Any) -> Any:
 
 
 @inline
-def _far_sum(z: Any, mean: Any, inverse_scale: Any) -> Any:
-    """Σ log(1 + t²), rescaled after every factor and before squaring a huge t."""
-    product, twos = splat(1.0), splat(0.0)
-    for d in range(len(z)):
-        gap = absolute(load(z, d) - mean[d])
-        huge = gap * inverse_scale[d] > _HUGE
-        t = where(huge, gap * 2.0**-70, gap) * inverse_scale[d]
-        product, more = split(product * (t * t + where(huge, 0.0, 1.0)))
-        twos += more + where(huge, 140.0, 0.0)
-    return twos * _LN2 + _log1p_small(product - 1.0)
-
-
-@inline
 def _factor(z: Any, mean: Any, variance: Any, d: int) -> Any:
-    gap = load(z, d) - mean[d]
-    return gap * gap + variance[d]
+    return f.scaled_factor(load(z, d), mean[d], variance[d])
 
 
 @step
@@ -254,19 +179,21 @@ def score(model: Any, z: Any, scores: Any, begin: int, upcoming: Any) -> None:
             else:  # q = Π(1 + t²) − 1 keeps the tiny t² that a large ν multiplies back up.
                 q = splat(0.0)
                 for d in dims:
-                    t = (load(z, d) - mean[d]) * inverse_scale[d]
-                    q += (t * t) * (q + 1.0)
+                    q = f.times_factor(q, load(z, d), mean[d], inverse_scale[d])
                 product *= q + 1.0
                 excess += q * (excess + 1.0)
             peak += product
             product, more = split(product)
             twos += more
         fraction = product - 1.0 if heavy_tailed else where(twos == 0.0, excess, product - 1.0)
-        total = twos * _LN2 + _log1p_small(fraction)
+        total = twos * LN2 + log1p_small(fraction)
         overflowed = peak * 0.0 != 0.0
         if some(overflowed):
-            total = where(overflowed, _far_sum(z, mean, inverse_scale), total)
-        store(scores, row, model.offset[m] - total * model.exponent[m])
+            far = splat(0.0)
+            for d in range(len(z)):
+                far += f.log_factor(load(z, d), mean[d], inverse_scale[d])
+            total = where(overflowed, far, total)
+        store(scores, row, f.score(model.offset[m], model.exponent[m], total))
 
 
 @inline
@@ -292,7 +219,7 @@ def score_classes(model: Any, z: Any, scores: Any, out: Any, begin: int, upcomin
         top, total = load(scores, c * components), splat(1.0)
         for row in range(c * components + 1, (c + 1) * components):  # One exp fewer than rows.
             other = load(scores, row)
-            ratio = exp(0.0 - absolute(other - top))
+            ratio = exp(0.0 - abs(other - top))
             top, total = (
                 maximum(other, top),
                 where(other > top, total * ratio + 1.0, total + ratio),
@@ -304,29 +231,25 @@ def score_classes(model: Any, z: Any, scores: Any, out: Any, begin: int, upcomin
 def _weight(model: Any, upstream: Any, m: int) -> Any:
     """−2·exponent·upstream, flushed to zero before it could make slow subnormal products."""
     weight = load(upstream, m) * (-2 * model.exponent[m])
-    return where(absolute(weight) < 1e-30, 0.0, weight)
+    return where(abs(weight) < 1e-30, 0.0, weight)
 
 
 @step
 def pull_back(model: Any, z: Any, upstream: Any, gradient: Any) -> None:
     """gradient[d] = Σ_m −2·exponent·upstream[m]·a / (a² + 1/w²), with a = z − μ."""
-    reach = splat(0.0)
+    largest = splat(0.0)
     for d in range(len(z)):
         store(gradient, d, 0.0)
-        reach = maximum(reach, absolute(load(z, d)))
-    paired = len(upstream) // 2 * 2 if model.moderate and not some(reach > MODERATE) else 0
+        largest = maximum(largest, abs(load(z, d)))
+    paired = len(upstream) // 2 * 2 if model.moderate[0] and not some(largest > MODERATE) else 0
     for m in range(0, paired, 2):  # Division is the slow step, so two components share one.
         first, second = _weight(model, upstream, m), _weight(model, upstream, m + 1)
         for d in range(len(z)):
             a, b = load(z, d) - model.mean[uintp(m), d], load(z, d) - model.mean[uintp(m + 1), d]
             u, v = a * a + model.variance[uintp(m), d], b * b + model.variance[uintp(m + 1), d]
             store(gradient, d, load(gradient, d) + (first * a * v + second * b * u) / (u * v))
-    for m in range(paired, len(upstream)):  # This form squares nothing, so it cannot overflow.
-        weight, mean, inverse_scale = (
-            _weight(model, upstream, m),
-            model.mean[m],
-            model.inverse_scale[m],
-        )
+    for m in range(paired, len(upstream)):
+        weight, mean = _weight(model, upstream, m), model.mean[m]
         for d in range(len(z)):
-            t = (load(z, d) - mean[d]) * inverse_scale[d]
-            store(gradient, d, load(gradient, d) + inverse_scale[d] / (t + 1.0 / t) * weight)
+            slope = f.slope(load(z, d), mean[d], model.inverse_scale[m, d])
+            store(gradient, d, load(gradient, d) + slope * weight)

@@ -1,7 +1,6 @@
-"""The Triton backend: a few launches for each call, and no wait for the device."""
+"""The Triton back end: a few launches for each call, and no wait for the device."""
 
-from .density import backward, forward
-from .launch import probe
-from .readout import neighbourhood_sums, predict
+from .launch import backward, forward
+from .readout import predict
 
-__all__ = ["backward", "forward", "neighbourhood_sums", "predict", "probe"]
+__all__ = ["backward", "forward", "predict"]

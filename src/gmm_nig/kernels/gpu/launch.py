@@ -3,14 +3,11 @@
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..parameters import Mixture
+from . import passes
 from .tiles import POINTS, ROWS
-
-__all__ = ["launch", "launch_tiles", "mixture_arguments", "probe", "strided"]
 
 _MAX_PROGRAMS = 1024  # Several for each multiprocessor of the largest cards.
 # Prefetching across loop iterations could move a load of the scratch ahead of its barrier.
@@ -48,11 +45,16 @@ def mixture_arguments(mixture: Mixture) -> dict[str, Any]:
     return {name: tensor.contiguous() for name, tensor in tensors.items()} | sizes
 
 
-@triton.jit
-def _touch(out):  # type: ignore[no-untyped-def]
-    tl.store(out, 1.0)
+def forward(features: Tensor, mixture: Mixture, out: Tensor) -> None:
+    """Fill out, (B, C, S), with the class log-densities of features, (B, F, S)."""
+    _run(passes.forward, mixture, x=features, out=out)
 
 
-def probe(device: torch.device) -> None:
-    """Raise if Triton cannot build and launch a kernel here."""
-    launch(_touch, (1,), {"out": torch.empty(1, dtype=torch.float32, device=device)})
+def backward(features: Tensor, mixture: Mixture, upstream: Tensor, out: Tensor) -> None:
+    """Fill out, (B, F, S), with the features' gradient under upstream, (B, C, S)."""
+    _run(passes.backward, mixture, x=features, up=upstream, out=out)
+
+
+def _run(kernel: Any, mixture: Mixture, **planes: Tensor) -> None:
+    given = strided(**planes) | mixture_arguments(mixture)
+    launch_tiles(kernel, given, *mixture.components.mean.shape)

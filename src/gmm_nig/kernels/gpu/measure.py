@@ -2,19 +2,22 @@
 # Triton gives annotations a meaning of its own, so only compile-time constants carry one.
 """The readout's first pass: each point's densities and softmax, and each scan's sums.
 
-It leaves records, (HEADER + C, N), whose rows are 1 for a real point, the surprise, the largest
-logit, log Σ exp(logit − largest), and then R·z.
+It leaves records, (HEADER + C, N), whose rows are 1 for a real point, the largest density, the
+largest logit, log Σ exp(logit − largest), and then R·z.
 """
 
 import triton
 import triton.language as tl
 
+from .. import parameters
 from .neighbourhoods import scan_of
 from .tiles import (
     INFINITY,
     POINTS,
     ROWS,
     class_rows,
+    classes_with,
+    f,
     logsumexp,
     multiply,
     points_of,
@@ -26,42 +29,24 @@ from .tiles import (
     write,
 )
 
-__all__ = ["HEADER", "classes_of", "measure", "softmax_rows"]
-
-HEADER = tl.constexpr(4)
+HEADER, SUMS = tl.constexpr(4), tl.constexpr(parameters.SUMS)
 
 
 @triton.jit
-def classes_of(valid, known, c, C: tl.constexpr, MODELLED: tl.constexpr):
-    """Which of classes c get a probability, and which of those have statistics."""
-    allowed = tl.load(valid + c, c < C, 0) != 0
-    present = allowed & (tl.load(known + c, c < C, 0) > 0)
-    if not MODELLED:
-        allowed = present
-    return allowed, present
-
-
-@triton.jit
-def _normalise(logits, stride, live, valid, known, C: tl.constexpr, MODELLED: tl.constexpr):
+def _normalise(logits, stride, live, classwise, C: tl.constexpr):
     """The points whose logits are usable, their largest, and log Σ exp(logit − largest)."""
     top, bad = tl.full((POINTS,), -INFINITY, tl.float32), tl.zeros((POINTS,), tl.int32)
     for first in range(0, C, ROWS):
         c = first + tl.arange(0, ROWS)
-        block, allowed = (
-            read(logits, stride, c, C, live),
-            classes_of(valid, known, c, C, MODELLED)[0],
-        )
+        block, valid = read(logits, stride, c, C, live), classes_with(classwise, f.VALID, c, C)
         bad += tl.sum(tl.where(block < INFINITY, 0, 1), 0)
-        top = tl.maximum(top, tl.max(tl.where(allowed[:, None], block, -INFINITY), 0))
+        top = tl.maximum(top, tl.max(tl.where(valid[:, None], block, -INFINITY), 0))
     live = live & (bad == 0) & (top > -INFINITY)
     top, total = tl.where(live, top, 0.0), tl.zeros((POINTS,), tl.float32)
     for first in range(0, C, ROWS):
         c = first + tl.arange(0, ROWS)
-        block, allowed = (
-            read(logits, stride, c, C, live),
-            classes_of(valid, known, c, C, MODELLED)[0],
-        )
-        total += tl.sum(tl.where(allowed[:, None], tl.exp(block - top[None, :]), 0.0), 0)
+        block, valid = read(logits, stride, c, C, live), classes_with(classwise, f.VALID, c, C)
+        total += tl.sum(tl.where(valid[:, None], tl.exp(block - top[None, :]), 0.0), 0)
     return live, top, tl.log(total)
 
 
@@ -73,38 +58,18 @@ def _softmax(logits, stride, live, top, log_total, c, included, C: tl.constexpr)
 
 
 @triton.jit
-def _write_values(row, inside, logits, stride, live, top, log_total, valid, C: tl.constexpr):
+def _write_values(row, inside, logits, stride, live, top, log_total, classwise, C: tl.constexpr):
     """What neighbourhoods sum: the probabilities, the energy and 1."""
     for first in range(0, C, ROWS):
         c = first + tl.arange(0, ROWS)
-        allowed = tl.load(valid + c, c < C, 0) != 0
-        write(row, 1, c, C, inside, _softmax(logits, stride, live, top, log_total, c, allowed, C))
+        valid = classes_with(classwise, f.VALID, c, C)
+        write(row, 1, c, C, inside, _softmax(logits, stride, live, top, log_total, c, valid, C))
     tl.store(row + C, tl.where(live, -top - log_total, 0.0), inside)
     tl.store(row + C + 1, live.to(tl.float32), inside)
 
 
 @triton.jit
-def _unmasked(mask, n, inside):
-    if mask is not None:
-        inside = inside & (tl.load(mask + n, inside, 0) != 0)
-    return inside
-
-
-@triton.jit(do_not_specialize=["count", "size"])
-def softmax_rows(
-    logits, logits_b, logits_r, logits_s, values, valid, mask, count, size, C: tl.constexpr
-):
-    """What neighbourhoods sum, for a caller that needs nothing else."""
-    for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
-        b, s, inside = points_of(tile, count, size)
-        n, own = b * size + s, logits + b * logits_b + s * logits_s
-        live = _unmasked(mask, n, inside)
-        live, top, log_total = _normalise(own, logits_r, live, valid, valid, C, True)
-        _write_values(values + n * (C + 2), inside, own, logits_r, live, top, log_total, valid, C)
-
-
-@triton.jit
-def _choose(logits, stride, live, valid, known, chosen, C: tl.constexpr, SHORT: tl.constexpr):
+def _choose(logits, stride, live, classwise, chosen, C: tl.constexpr, SHORT: tl.constexpr):
     """The classes with the largest logits, a row each. If too few are left, the last repeats."""
     limit, label = tl.full((POINTS,), INFINITY, tl.float32), tl.zeros((POINTS,), tl.int32)
     for place in range(SHORT):
@@ -113,9 +78,8 @@ def _choose(logits, stride, live, valid, known, chosen, C: tl.constexpr, SHORT: 
             c = first + tl.arange(0, ROWS)
             block = tl.maximum(read(logits, stride, c, C, live), -3e38)
             tied = (block == limit[None, :]) & (c[:, None] > label[None, :])
-            left = classes_of(valid, known, c, C, True)[1][:, None] & (
-                tied | (block < limit[None, :])
-            )
+            left = classes_with(classwise, f.PRESENT, c, C)[:, None]
+            left = left & (tied | (block < limit[None, :]))
             top, row = tl.max(tl.where(left, block, -INFINITY), 0, return_indices=True)
             choice, best = tl.where(top > best, first + row, choice), tl.maximum(top, best)
         limit, label = best, choice
@@ -156,13 +120,13 @@ def _write_shortlisted(
 
 
 @triton.jit
-def _write_densities(out, stride, inside, scores, valid, known, C: tl.constexpr, K: tl.constexpr):
+def _write_densities(out, stride, inside, scores, classwise, C: tl.constexpr, K: tl.constexpr):
     """Returns the largest."""
     largest = tl.full((POINTS,), -INFINITY, tl.float32)
     for first in range(0, C, ROWS):
         c = first + tl.arange(0, ROWS)
         top, total = logsumexp(class_rows(scores, c, C, K), K)
-        density, present = top + tl.log(total), classes_of(valid, known, c, C, True)[1]
+        density, present = top + tl.log(total), classes_with(classwise, f.PRESENT, c, C)
         write(out, stride, c, C, inside, density)
         largest = tl.maximum(largest, tl.max(tl.where(present[:, None], density, -INFINITY), 0))
     tl.debug_barrier()
@@ -191,60 +155,68 @@ def measure(
     probs, probs_b, probs_r, probs_s,
     records, values, sums, scans, mask,
     origin, matrix, mean, inverse_scale, exponent, offset,
-    valid, known, correction, typical, spread, far,
-    scratch, room, count, size, run, num_scans, most_conflict: tl.constexpr,
+    shared, classwise, correction, corrected,
+    scratch, room, count, size, run, num_scans,
     F: tl.constexpr, D: tl.constexpr, C: tl.constexpr, K: tl.constexpr,
-    MODELLED: tl.constexpr, SHORT: tl.constexpr, SPARSE: tl.constexpr,
+    SHORT: tl.constexpr, SPARSE: tl.constexpr,
 ):  # fmt: skip
-    """Each scan's sums, (G, D + C + 4): z and p over near points; their number, ℓ·n, n, k·n."""
+    """Each scan's sums, (G, D + C + SUMS): z and p over near points; then those of `verdict`."""
     M: tl.constexpr = SHORT * K if SPARSE else C * K
-    WIDTH: tl.constexpr = D + C + 4
+    WIDTH: tl.constexpr = D + C + SUMS
     z, scores = tiles_of(scratch, room, D)
     chosen, down = scores + (M + ROWS - 1) // ROWS * ROWS * POINTS, count.to(tl.int64)
     for tile in range(tl.program_id(0), tl.cdiv(count, POINTS), tl.num_programs(0)):
         b, s, inside = points_of(tile, count, size)
         n, own = b * size + s, logits + b * logits_b + s * logits_s
-        live, out = _unmasked(mask, n, inside), probs + b * probs_b + s * probs_s
+        live, out = inside, probs + b * probs_b + s * probs_s
+        if mask is not None:
+            live = live & (tl.load(mask + n, inside, 0) != 0)
         live = live & (whiten(x + b * x_b + s * x_s, x_r, live, origin, matrix, z, F, D) == 0.0)
         if SHORT > 0:
-            _choose(own, logits_r, live, valid, known, chosen, C, SHORT)
+            _choose(own, logits_r, live, classwise, chosen, C, SHORT)
         score(z, mean, inverse_scale, exponent, offset, scores, chosen, M, D, K, SPARSE)
         if SHORT > 0:
             best = _write_shortlisted(out, probs_r, inside, scores, chosen, C, K, SHORT, SPARSE)
         else:
-            best = _write_densities(out, probs_r, inside, scores, valid, known, C, K)
-        live, top, log_total = _normalise(own, logits_r, live, valid, known, C, MODELLED)
-        surprise = tl.where(live, -best / D, 0.0)
+            best = _write_densities(out, probs_r, inside, scores, classwise, C, K)
+        live, top, log_total = _normalise(own, logits_r, live, classwise, C)
+        best = tl.where(live, best, 0.0)
         tl.store(records + n, live.to(tl.float32), inside)
-        tl.store(records + down + n, surprise, inside)
+        tl.store(records + down + n, best, inside)
         tl.store(records + 2 * down + n, top, inside)
         tl.store(records + 3 * down + n, log_total, inside)
         if values is not None:
             row = values + n * (C + 2)
-            _write_values(row, inside, own, logits_r, live, top, log_total, valid, C)
+            _write_values(row, inside, own, logits_r, live, top, log_total, classwise, C)
 
-        u = (surprise - tl.load(typical)) / tl.load(spread)
-        near = live & (u < tl.load(far))
-        covered, conflict = tl.zeros((POINTS,), tl.float32), tl.zeros((POINTS,), tl.float32)
+        covered, disagreement = tl.zeros((POINTS,), tl.float32), tl.zeros((POINTS,), tl.float32)
+        near = f.contributions(shared, f.surprise_of(best, D), covered, disagreement)[0]
         scan = scan_of(scans, tl.minimum(n, count - 1), n >= 0, run, num_scans)
         for first in range(0, C, ROWS):
-            c, block = first + tl.arange(0, ROWS), tl.zeros((ROWS, POINTS), tl.float32)
-            for start in range(0, D, ROWS):
-                d = start + tl.arange(0, ROWS)
-                block = multiply(correction, c, d, C, D, D, 1, tl.load(rows(z, d)), block)
-            write(records + HEADER * down + n, down, c, C, inside, block)
-            present = classes_of(valid, known, c, C, MODELLED)[1]
+            c = first + tl.arange(0, ROWS)
+            if tl.load(corrected) > 0:
+                block = tl.zeros((ROWS, POINTS), tl.float32)
+                for start in range(0, D, ROWS):
+                    d = start + tl.arange(0, ROWS)
+                    block = multiply(correction, c, d, C, D, D, 1, tl.load(rows(z, d)), block)
+                write(records + HEADER * down + n, down, c, C, inside, block)
+            present = classes_with(classwise, f.PRESENT, c, C)
             p = _softmax(own, logits_r, live, top, log_total, c, present, C)
             covered += tl.sum(p, 0)
-            if MODELLED:
-                conflict += tl.sum(p * (best[None, :] - read(out, probs_r, c, C, live)), 0)
-            _add_up(sums + D, scan, live, c, C, tl.where(near[None, :], p, 0.0), WIDTH)
-        weight = tl.where(near, covered, 0.0)[None, :]
+            disagreement += tl.sum(p * (best[None, :] - read(out, probs_r, c, C, live)), 0)
+            _add_up(sums + D, scan, live, c, C, p * near[None, :], WIDTH)
+        near, level, conflict = f.contributions(
+            shared, f.surprise_of(best, D), covered, disagreement
+        )
+        weight = (near * covered)[None, :]  # 0 for a point that is not live, as the others are
         for first in range(0, D, ROWS):
             d = first + tl.arange(0, ROWS)
             _add_up(sums, scan, live, d, D, tl.load(rows(z, d)) * weight, WIDTH)
-        i, level = tl.arange(0, 4), tl.minimum(tl.maximum(u, -1.0), 1.0) * covered
+        i = tl.arange(0, 8)
         counts = tl.where(i[:, None] == 1, level[None, :], live.to(tl.float32)[None, :])
-        counts = tl.where(i[:, None] == 3, tl.minimum(conflict, most_conflict)[None, :], counts)
-        _add_up(sums + D + C, scan, live, i, 4, tl.where(i[:, None] == 0, weight, counts), WIDTH)
+        counts = tl.where(i[:, None] == 2, conflict[None, :], counts)
+        counts = tl.where(i[:, None] == 3, tl.where(live, log_total, 0.0)[None, :], counts)
+        _add_up(
+            sums + D + C, scan, live, i, SUMS, tl.where(i[:, None] == 0, weight, counts), WIDTH
+        )
         tl.debug_barrier()

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..parameters import CELL_BITS, Points
+from ...formulas import STAGGER, WINDOWS
+from ...support.layout import Layout
+from ..parameters import CELL_BITS
+from ..plain.neighbourhoods import near_origin
 from .launch import launch
 from .tiles import INFINITY
-
-__all__ = ["scan_of", "sum_around"]
 
 # At least one for each thread: threads that shared a point would not share its atomic's result.
 _BLOCK = tl.constexpr(256)
@@ -23,28 +24,30 @@ _CELLS = tl.constexpr(2**CELL_BITS)
 _GOLDEN = tl.constexpr(0x61C8864680B583EB)  # Fibonacci hashing
 
 
-def sum_around(given: dict[str, Any], points: Points) -> tuple[Tensor, Tensor | None]:
+def sum_around(
+    given: dict[str, Any], layout: Layout, cells: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """A table of sums of given["values"], (3, N, width), and each point's row in it, (3, N).
 
     A voxel has the row of the point that claimed it. A window has that of its own pixel: None.
     """
-    values, scales = given["values"], points.scales
+    values = given["values"]
     count, width = values.shape
-    if points.coords is None:
-        reaches = dict(zip(("a", "b", "c"), (int(side) // 2 for side in scales), strict=True))
-        for axis in range(1, len(points.shape)):
-            table, stride = values.new_empty(3, count, width), math.prod(points.shape[axis + 1 :])
+    if layout.coords is None:
+        radii = dict(zip(("a", "b", "c"), (side // 2 for side in WINDOWS), strict=True))
+        for axis in range(1, len(layout.shape)):
+            table, stride = values.new_empty(3, count, width), math.prod(layout.shape[axis + 1 :])
             sweep = {"values": values, "table": table, "SHARED": axis == 1, "total": count * width}
-            sweep |= {"stride": stride * width, "length": points.shape[axis]}
-            launch(sum_windows, (-(-count * width // _BLOCK.value), 3), sweep | reaches)
+            sweep |= {"stride": stride * width, "length": layout.shape[axis]}
+            launch(sum_windows, (-(-count * width // _BLOCK.value), 3), sweep | radii)
             values = table
         return values, None
-    grids = (*(1 / size for size in scales[:3]), *scales[3:])
-    voxels: dict[str, Any] = dict(zip(("a", "b", "c", "a0", "b0", "c0"), grids, strict=True))
-    voxels["coords_n"], voxels["coords_r"] = points.coords.stride()
+    coords = near_origin(layout.coords, cells)
+    voxels: dict[str, Any] = dict(zip("abc", STAGGER, strict=True), cells=cells)
+    voxels["coords_n"], voxels["coords_r"] = coords.stride()
     bits = count.bit_length() + 1  # The hash table is at most half full.
     voxels |= {
-        "coords": points.coords,
+        "coords": coords,
         "bits": bits,
         "owners": values.new_zeros(3, 1 << bits, dtype=torch.int32),
         "slots": values.new_empty(3, count, dtype=torch.int32),
@@ -80,14 +83,11 @@ def _key(scan, coords, stride, inside, inverse, offset):
 @triton.jit(do_not_specialize=["coords_r", "count", "run", "num_scans", "bits"])
 def sum_voxels(
     values, table, slots, owners, coords, coords_n, coords_r, scans,
-    count, run, num_scans, bits, a, b, c, a0, b0, c0, C: tl.constexpr,
+    count, run, num_scans, bits, cells, a, b, c, C: tl.constexpr,
 ):  # fmt: skip
     """Open addressing. An entry holds its owner's number plus one, from which its key follows."""
-    scale, inverse, offset = (
-        tl.program_id(1).to(tl.int64),
-        _of_scale(a, b, c),
-        _of_scale(a0, b0, c0),
-    )
+    scale = tl.program_id(1).to(tl.int64)
+    inverse, offset = tl.load(cells + scale), _of_scale(a, b, c)
     n = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     live = tl.load(values + n * (C + 2) + C + 1, n < count, 0.0) > 0
     scan = scan_of(scans, n, live, run, num_scans)
@@ -115,12 +115,12 @@ def sum_voxels(
 @triton.jit(do_not_specialize=["total", "stride", "length", "a", "b", "c"])
 def sum_windows(values, table, total, stride, length, a, b, c, SHARED: tl.constexpr):
     """Along one axis. The first sweep has one source for all scales."""
-    scale, reach = tl.program_id(1).to(tl.int64), _of_scale(a, b, c)
+    scale, radius = tl.program_id(1).to(tl.int64), _of_scale(a, b, c)
     i = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     if not SHARED:
         values += scale * total
     place, sums = i // stride % length, tl.zeros((_BLOCK,), tl.float32)
-    for step in range(-reach, reach + 1):
+    for step in range(-radius, radius + 1):
         inside = (i < total) & (place + step >= 0) & (place + step < length)
         sums += tl.load(values + i + stride.to(tl.int64) * step, inside, 0.0)
     tl.store(table + scale * total + i, sums, i < total)

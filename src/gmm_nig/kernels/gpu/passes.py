@@ -24,8 +24,6 @@ from .tiles import (
     write,
 )
 
-__all__ = ["backward", "forward"]
-
 
 @triton.jit(do_not_specialize=["count", "size"])
 def forward(

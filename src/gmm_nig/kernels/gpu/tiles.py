@@ -9,29 +9,33 @@ scratch, which stay in cache. A step that writes a tile ends with a barrier.
 import triton
 import triton.language as tl
 
-__all__ = [
-    "INFINITY",
-    "POINTS",
-    "ROWS",
-    "class_rows",
-    "logsumexp",
-    "multiply",
-    "points_of",
-    "pull_back",
-    "read",
-    "rows",
-    "score",
-    "tiles_of",
-    "whiten",
-    "write",
-]
+from ... import formulas
 
 POINTS = tl.constexpr(64)
 ROWS = tl.constexpr(32)
 """Rows held in registers at once. Every tile is padded to a multiple of it."""
 _GROUP = tl.constexpr(16)
-_HUGE = tl.constexpr(2.0**60)  # Its square still fits float32.
 INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def at(weights, index):
+    return tl.load(weights + index)
+
+
+f = formulas.bind(triton.jit, tl.constexpr, ops=tl, at=at)
+
+
+@triton.jit
+def class_weights(classwise, c, C: tl.constexpr):
+    """`v` of the formulas for classes c, which broadcasts over a tile."""
+    return classwise + tl.minimum(c, C - 1)[:, None] * f.ROW
+
+
+@triton.jit
+def classes_with(classwise, row: tl.constexpr, c, C: tl.constexpr):
+    """Which of classes c are VALID, or PRESENT."""
+    return tl.load(classwise + c * f.ROW + row, c < C, 0.0) > 0
 
 
 @triton.jit
@@ -96,9 +100,9 @@ def whiten(columns, stride, live, center, matrix, z, F: tl.constexpr, D: tl.cons
         else:
             block = tl.zeros((ROWS, POINTS), tl.float32)
             for start in range(0, F, ROWS):
-                f = start + tl.arange(0, ROWS)
-                x = read(columns, stride, f, F, live) - tl.load(center + f, f < F, 0.0)[:, None]
-                block = multiply(matrix, d, f, D, F, F, 1, x, block)
+                j = start + tl.arange(0, ROWS)
+                x = read(columns, stride, j, F, live) - tl.load(center + j, j < F, 0.0)[:, None]
+                block = multiply(matrix, d, j, D, F, F, 1, x, block)
         nan += tl.sum(block * 0.0, 0)
         tl.store(rows(z, d), tl.where(tl.abs(block) < INFINITY, block, 0.0))
     tl.debug_barrier()
@@ -106,28 +110,13 @@ def whiten(columns, stride, live, center, matrix, z, F: tl.constexpr, D: tl.cons
 
 
 @triton.jit
-def _log1p(q):
-    """log(1 + q), with the part of q that the sum rounds away added back."""
-    u = 1.0 + q
-    return tl.log(u) + (q - (u - 1.0)) / u
-
-
-@triton.jit
-def _standardise(z, mean, inverse_scale, m, d, D: tl.constexpr):
-    """t = (z − μ)·w in dimension d, for components m, (ROWS, 1) or (ROWS, POINTS)."""
-    at = m * D + d
-    x = _repeated(z, d)
-    return (x - tl.load(mean + at)) * tl.load(inverse_scale + at)
-
-
-@triton.jit
 def _group_sum(z, mean, inverse_scale, m, first, COUNT: tl.constexpr, D: tl.constexpr):
-    """Σ log(1 + t²) over COUNT dimensions, as one logarithm of q = Π(1 + t²) − 1."""
+    """Σ log(1 + t²) over COUNT dimensions, for components m, (ROWS, 1) or (ROWS, POINTS)."""
     q = tl.zeros((ROWS, POINTS), tl.float32)
     for d in tl.static_range(COUNT):
-        t = _standardise(z, mean, inverse_scale, m, first + d, D)
-        q += (t * t) * (q + 1.0)
-    return _log1p(q)
+        own = m * D + first + d
+        q = f.times_factor(q, _repeated(z, first + d), at(mean, own), at(inverse_scale, own))
+    return f.log1p(q)
 
 
 @triton.jit
@@ -152,10 +141,10 @@ def score(
         if tl.max(tl.where(total < INFINITY, 0, 1)) > 0:  # A far point overflowed the product.
             far = tl.zeros((ROWS, POINTS), tl.float32)
             for d in range(D):
-                t = tl.abs(_standardise(z, mean, inverse_scale, m, d, D))
-                far += tl.where(t > _HUGE, 2.0, 1.0) * tl.log(tl.where(t > _HUGE, t, 1.0 + t * t))
+                own = m * D + d
+                far += f.log_factor(_repeated(z, d), at(mean, own), at(inverse_scale, own))
             total = tl.where(total < INFINITY, total, far)
-        tl.store(rows(scores, index), tl.load(offset + m) - tl.load(exponent + m) * total)
+        tl.store(rows(scores, index), f.score(at(offset, m), at(exponent, m), total))
     tl.debug_barrier()
 
 
@@ -183,11 +172,7 @@ def pull_back(z, upstream, mean, inverse_scale, exponent, d, M: tl.constexpr, D:
     x = tl.load(rows(z, d))
     gradient = tl.zeros((ROWS, POINTS), tl.float32)
     for m in range(M):
-        at = m * D + tl.minimum(d, D - 1)[:, None]
-        weight = _repeated(upstream, m)
-        w = tl.load(inverse_scale + at)
-        t = (x - tl.load(mean + at)) * w
-        huge = tl.abs(t) > _HUGE
-        slope = tl.where(huge, 1.0, t) / tl.where(huge, t, 1.0 + t * t)
-        gradient += slope * (-2.0 * tl.load(exponent + m) * w) * weight
+        own = m * D + tl.minimum(d, D - 1)[:, None]
+        slope = f.slope(x, at(mean, own), at(inverse_scale, own))
+        gradient += slope * (-2.0 * at(exponent, m)) * _repeated(upstream, m)
     return gradient

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gmm_nig.fitting import fit_temperature
+from gmm_nig import Prediction, discriminative_loss, entropy, fit_temperature
 from gmm_nig.lidar.backbones import BACKBONES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.samples import IGNORE
-from gmm_nig.losses import discriminative_loss
-from gmm_nig.prediction import Prediction, entropy
 
 __all__ = ["Batches", "Method", "some_pixels"]
 

@@ -4,12 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gmm_nig.attach import replace_classifier, wrap
-from gmm_nig.config import HeadConfig
+from gmm_nig import HeadConfig, Prediction, replace_classifier, wrap
 from gmm_nig.lidar.config import Config, check_choice
 from gmm_nig.lidar.methods.base import Batches, Method
 from gmm_nig.lidar.samples import IGNORE
-from gmm_nig.prediction import Prediction
 
 __all__ = ["GMMNIG", "Wrapped"]
 
@@ -32,6 +30,7 @@ class GMMNIG(Method):
             coords=self._coords,
             mask=_filled,
             components=components,
+            keep_labels=settings.get("keep_labels"),
             host_logits=host_logits,
             config=HeadConfig(focal_gamma=config.focal_gamma, **settings),
         )

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from gmm_nig import PUBLISHED, GMMNIGHead, HeadConfig, NIWPosterior
 from gmm_nig.bayes.mixture import ClassMixture
 from gmm_nig.bayes.moments import Moments
-from gmm_nig.bayes.niw import NIWPosterior
-from gmm_nig.config import PUBLISHED, HeadConfig
-from gmm_nig.head import GMMNIGHead
 from gmm_nig.lidar.backbones.layers import FEATURES
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Method
@@ -76,8 +74,8 @@ class NIWMixture(ClassMixture):
 
     def niw(self) -> NIWPosterior:
         nig, matrix = self.posterior, self.matrix.double()
-        evidence, mean, _ = nig.moments
-        discount = (evidence / self.count.clamp_min(TINY)).view(-1, 1, 1)
+        effective, mean, _ = nig.moments
+        discount = (effective / self.count.clamp_min(TINY)).view(-1, 1, 1)
         with torch.device(matrix.device):
             niw = NIWPosterior(
                 len(mean),
@@ -88,7 +86,7 @@ class NIWMixture(ClassMixture):
                 scale=(2 * nig.prior_beta).diag_embed(),
                 saturation=self.config.saturation,
             )
-        niw.moments.copy_(Moments(evidence, mean, discount * matrix @ self.scatter @ matrix.T))
+        niw.moments.copy_(Moments(effective, mean, discount * matrix @ self.scatter @ matrix.T))
         return niw
 
     def log_density(self, features: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
+from gmm_nig import entropy
 from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.methods.base import Method
-from gmm_nig.prediction import entropy
 
 __all__ = ["MEMBERS", "Ensemble", "MCDropout"]
 

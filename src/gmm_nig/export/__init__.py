@@ -1,0 +1,3 @@
+"""All that only an exported graph needs."""
+
+from . import primitives  # noqa: F401  # which puts them in place
