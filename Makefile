@@ -4,17 +4,22 @@ BIN := .venv/bin
 # The oldest versions that the package promises. `make oldest TORCH=2.5` tries another.
 TORCH ?= 2.4
 OLD := .venv-torch-$(TORCH)
-OLD_TESTS := tests/test_head.py tests/test_losses.py tests/bayes tests/readout tests/support \
-	$(addprefix tests/attach/test_,$(addsuffix .py,wrap state export deployment)) \
+OLD_TESTS := tests/test_head.py tests/test_losses.py tests/test_fusion.py tests/test_health.py \
+	tests/released/test_format2.py tests/bayes tests/readout tests/support \
+	$(addprefix tests/attach/test_,$(addsuffix .py,wrap state export deployment layouts ownership)) \
 	tests/test_docs.py::test_code_runs -k "not report_bad_labels_later"
 
-.PHONY: demo test lint hosts oldest
+.PHONY: demo test gpu lint hosts oldest
 
 demo: .venv/lidar
 	$(BIN)/gmm-nig demo
 
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+# With no card the CUDA tests skip, and the rest runs on a simulated device.
+gpu: .venv/dev
+	$(BIN)/pytest -q -m cuda; tests=$$?; $(BIN)/python benchmarks/gpu.py && exit $$tests
 
 lint: .venv/dev
 	$(BIN)/ruff check .

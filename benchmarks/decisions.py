@@ -1,25 +1,23 @@
 """`objects`, `label_issues` and `choose_scans` beside their plain baselines, on four real models.
 
     pip install --no-deps --target runs/peers -r benchmarks/peers.txt
-    python benchmarks/decisions.py DATA [--models mininet] [--only objects labels scans]
+    python benchmarks/decisions.py DATA
 
 The label noise is simulated. Every head is fitted with doubt=False, so that no fit runs a model:
 the fade is for shift, and these scans are clean.
 """
 
-import argparse
 import random
 import sys
-import time
 from collections import defaultdict
-from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import mean, stdev
 
 import evidence_cases as cases
 import numpy as np
 import real
 import torch
 import torch.nn.functional as F
+from common import print_table
 from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
@@ -31,7 +29,6 @@ from gmm_nig.support.layout import resample
 
 sys.path.append(str(cases.RUNS / "peers"))
 
-MODELS = "squeezeseg", "cgnet", "mininet", "resnet"
 LEAST_POINTS = 5  # of an object that is scored
 LEAST_SHARE = 0.002  # of a scan, for an object or class that is mislabelled
 NOISE = "an object, any class", "an object, the likeliest class", "two classes swapped"
@@ -75,17 +72,17 @@ def ranking(confidence, right):
     return " / ".join(f"{100 * score:.1f}" for score in scores)
 
 
-def objects(case, frames, _):
+def objects(case, frames):
     """AURC / AUROC / ACE in %, at held-out places. An object's true label is its commonest."""
     places, found = sorted({f.place for f in frames}), defaultdict(lambda: defaultdict(list))
-    things = list(instances(case.data)) if case.lidar else None
+    things = list(instances(case.data)) if case.kind == "range" else None
     for fold in range(2):
         own = [i for i, f in enumerate(frames) if places.index(f.place) % 2 == fold]
         others = [f for i, f in enumerate(frames) if i not in own]
-        uq = fitted(case, others[:: 1 if case.lidar else 2])
-        for i in own[:: 1 if case.lidar else 2]:
-            truth, observed = frames[i].labels, uq.observe(frames[i].input[None])
-            ours = uq.head.predict(*observed).resize(truth.shape)
+        uq = fitted(case, others[:: 1 if case.kind == "range" else 2])
+        for i in own[:: 1 if case.kind == "range" else 2]:
+            truth, observed = frames[i].labels, uq._observe(frames[i].input[None])
+            ours = uq.last().resize(truth.shape)
             probs = softmax(case, F.interpolate(observed.logits, truth.shape, mode="bilinear"))
             top, labels = probs.max(1)
             plain = gmm_nig.Prediction(labels, probs, top, top, ours.novelty)
@@ -135,50 +132,36 @@ def noisy(case, truth, confusions, rng):
         yield truth.masked_fill(truth == a, b).masked_fill(truth == b, a)
 
 
-def labels(case, frames, _):
-    """Average precision in %, when a fifth of the scans are noisy, and milliseconds a scan.
+def labels(case, frames):
+    """Average precision in %, when a fifth of the scans are noisy.
 
     All start from the model's output, at the classifier's resolution. cleanlab has no ignored
-    label, so it is scored on the labelled pixels alone, and timed on whole images.
+    label, so it is scored on the labelled pixels alone.
     """
-    from cleanlab.segmentation.filter import find_label_issues
     from cleanlab.segmentation.rank import get_label_quality_scores
 
-    frames, rng = frames[:: 1 if case.lidar else 2], random.Random(1)
+    frames, rng = frames[:: 1 if case.kind == "range" else 2], random.Random(1)
     uq = fitted(case, frames[:: len(frames) // 10], labelled=False)
     classes = uq.head.num_classes
     confusions = torch.zeros(classes + 1, classes)
     for frame in frames:
-        predicted = softmax(case, uq.observe(frame.input[None]).logits).max(1).indices
+        predicted = softmax(case, uq._observe(frame.input[None]).logits).max(1).indices
         truth = resample(frame.labels[None], predicted.shape)
         confusions.index_put_((truth, predicted), torch.ones(()), True)
     confusions[:classes].fill_diagonal_(0)
 
-    scores, times = defaultdict(list), defaultdict(list)
+    scores = defaultdict(list)
 
-    def timed(name, call, *args, **kwargs):
-        start = time.process_time()
-        result = call(*args, **kwargs)
-        times[name].append(1000 * (time.process_time() - start))
-        return result
-
-    def cleanlab(call, labels, logits, **options):
-        return call(labels.numpy(), logits.softmax(1).numpy(), verbose=False, **options)
-
-    for number, frame in enumerate(frames):
+    for frame in frames:
         x, parts = frame.input[None], case.model.parts(frame.input[None])
         uq.model.parts, probs = lambda _, parts=parts: parts, softmax(case, parts[1])
         for variant in noisy(case, frame.labels, confusions, rng):
             given = resample(variant[None], (1, *probs.shape[2:]))
-            issues = timed("label_issues", gmm_nig.label_issues, uq, [(x, given)])
+            issues = gmm_nig.label_issues(uq, [(x, given)])
             known = given[0] != case.ignore_index
             some = given[:, None, known].numpy(), probs[:, :, None, known].numpy()
             scores["label_issues"].append(float(issues.scan_scores))
             scores["cleanlab"].append(-get_label_quality_scores(*some, verbose=False)[0][0])
-        whole = given.clamp_max(classes - 1), parts[1]
-        timed("cleanlab", cleanlab, get_label_quality_scores, *whole)
-        if number < 3:
-            timed("cleanlab's pixel issues", cleanlab, find_label_issues, *whole, n_jobs=1)
 
     for offset, kind in enumerate(NOISE):
         found = defaultdict(list)
@@ -190,10 +173,9 @@ def labels(case, frames, _):
                 values = np.reshape(values, (len(frames), -1))[range(len(frames)), variant]
                 found[name].append(average_precision_score(variant > 0, values))
         yield kind, {name: f"{100 * mean(values):.0f}" for name, values in found.items()}
-    yield "ms", {name: f"{median(values):.1f}" for name, values in times.items()}
 
 
-def scans(case, frames, draws):
+def scans(case, frames, draws=8):
     """NLL at three held-out places after a fit on ten scans of the others.
 
     The baselines also give their paired excess over choose_scans, with its standard error.
@@ -214,8 +196,8 @@ def scans(case, frames, draws):
         test = [(f.input[None], f.labels[None]) for f in frames if f.place in held_out][::3]
         for name, chosen in choices.items():
             uq, losses = fitted(case, [pool[scan] for scan in chosen]), []
-            for batch in uq.reader(test):
-                probs = uq.head.predict(*batch.observed).flat().probs.clamp_min(1e-6)
+            for batch in uq._reader(test):
+                probs = uq.last().flat().probs.clamp_min(1e-6)
                 losses.append(F.nll_loss(probs.log(), batch.labels, ignore_index=probs.shape[1]))
             found[name].append(float(sum(losses) / len(losses)))
     row = {"choose_scans": f"{mean(ours := found.pop('choose_scans')):.3f}"}
@@ -226,23 +208,14 @@ def scans(case, frames, draws):
     yield f"{draws} draws", row
 
 
+def tabulated(part):
+    def run(case, _):
+        if case.kind != "points":
+            title = f"{case.name}. {part.__doc__.splitlines()[0]}"
+            print_table(title, dict(part(case, case.frames())))
+
+    return run
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (objects, labels, scans)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--draws", type=int, default=8)
-    args = parser.parse_args()
-    for part in map(parts.get, args.only):
-        print(f"\n{part.__doc__.splitlines()[0]}\n")
-        for name in args.models:
-            case, columns = cases.case(name, args.data), None
-            frames = real.kitti(args.data) if case.lidar else case.camvid("test")
-            for title, row in part(case, frames, args.draws):
-                if columns != (columns := list(row)):
-                    print(f"| | {' | '.join(columns)} |")
-                print(
-                    f"| {case.name}, {title} | {' | '.join(map(str, row.values()))} |", flush=True
-                )
-    print(f"\n{time.process_time():.0f} CPU seconds in all")
+    cases.main(__doc__, {part.__name__: tabulated(part) for part in (objects, labels, scans)})

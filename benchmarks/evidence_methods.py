@@ -1,9 +1,10 @@
 """The rows of evidence.py. Each is fitted on a case's frames, and returns a function that gives
-the probabilities, labels and novelty of a frame's sampled pixels."""
+the probabilities, labels and novelty of a frame's sampled points."""
 
 import importlib.util
 import sys
 from functools import cache, partial
+from itertools import cycle
 
 import torch
 from evidence_cases import RUNS, resnet
@@ -16,7 +17,7 @@ POINTS = 60_000
 
 
 def joined(case, frames, values):
-    """Up to POINTS labelled pixels' values, and their labels."""
+    """Up to POINTS labelled points' values, and their labels."""
     keep = torch.cat([f.ordinary & (f.labels != case.ignore_index) for f in frames]).nonzero()[
         :, 0
     ]
@@ -30,9 +31,9 @@ def result(probs, novelty=None):
     return probs, probs.argmax(1), gmm_nig.entropy(probs) if novelty is None else novelty
 
 
-def own_logits(case, pixels):
-    ignored = torch.arange(pixels.logits.shape[1]) == case.ignore_index
-    return pixels.logits.masked_fill(ignored, -1e4)
+def own_logits(case, points):
+    ignored = torch.arange(points.logits.shape[1]) == case.ignore_index
+    return points.logits.masked_fill(ignored, -1e4)
 
 
 @cache
@@ -40,9 +41,13 @@ def _members(data):
     return [resnet(data, seed).model for seed in range(5)]
 
 
-def ensemble_logits(case, pixels):
-    each = [member.parts(pixels.frame.input[None])[1] for member in _members(case.data)]
-    return torch.stack([x[0].flatten(1).T[pixels.index].softmax(1) for x in each]).mean(0).log()
+def ensemble_logits(case, points):
+    each = [member.parts(points.frame.input[None])[1] for member in _members(case.data)]
+    return (
+        torch.stack([case.at(x, points.frame, points.index).softmax(1) for x in each])
+        .mean(0)
+        .log()
+    )
 
 
 def scaled(case, frames, logits=own_logits, fit=False, bias=False):
@@ -52,22 +57,26 @@ def scaled(case, frames, logits=own_logits, fit=False, bias=False):
         temperature, shift = gmm_nig.fit_temperature(
             *data, bias=bias, ignore_index=case.ignore_index
         )
-    return lambda pixels: result((logits(pixels) / temperature + shift).softmax(1))
+    return lambda points: result((logits(points) / temperature + shift).softmax(1))
 
 
 def prior(case, frames):
     logits, labels = joined(case, frames, lambda f: f.logits)
     counts = labels.bincount(minlength=logits.shape[1]) + 1.0
-    return lambda pixels: result((counts / counts.sum()).expand_as(pixels.logits))
+    return lambda points: result((counts / counts.sum()).expand_as(points.logits))
 
 
-def ours(case, frames, labelled=True, **settings):
+def ours(case, frames, relabel=lambda labels: labels, named=False, **settings):
     uq = case.wrap(**settings)
-    batches = [(f.frame.input[None], f.frame.labels[None] if labelled else None) for f in frames]
-    summary = uq.fit(batches, progress=False)
+    batches = [(x, relabel(labels)) for x, labels in (case.batch(f.frame) for f in frames)]
+    places = cycle([f.frame.place for f in frames])  # A rehearsed scan keeps its first place.
+    summary = uq.fit(batches, groups=(lambda _: next(places)) if named else None, progress=False)
 
-    def method(pixels):
-        out = uq.predict(pixels.frame.input[None]).take(pixels.index)
+    def method(points):
+        out = uq.predict(case.batch(points.frame)[0])
+        out = (out.resize(points.frame.labels.shape) if case.kind == "image" else out).take(
+            points.index
+        )
         return out.probs, out.labels, out.novelty
 
     method.handle, method.summary = uq, summary
@@ -89,8 +98,8 @@ def energy(case, frames):
     _peers()
     from pytorch_ood.detector import EnergyBased
 
-    def method(pixels):
-        logits = own_logits(case, pixels)
+    def method(points):
+        logits = own_logits(case, points)
         return result(logits.softmax(1), EnergyBased(None).predict_logits(logits))
 
     return method
@@ -142,7 +151,7 @@ def variational(case, frames):
     sizes = data.x.shape[1], len(data.classes), 1 / len(data.y)
     layer = vbll.DiscClassification(*sizes, parameterization="diagonal")
     data.descend(layer, lambda x, y: layer(x).train_loss_fn(y))
-    return lambda pixels: data.result(layer.predictive(data.standard(pixels.features)))
+    return lambda points: data.result(layer.predictive(data.standard(points.features)))
 
 
 @torch.enable_grad()
@@ -157,7 +166,7 @@ def laplace(case, frames):
     posterior.fit(DataLoader(TensorDataset(data.x[::8], data.y[::8]), batch_size=256))
     posterior.optimize_prior_precision(pred_type="glm", method="marglik")
     predict = partial(posterior, pred_type="glm", link_approx="probit", diagonal_output=True)
-    return lambda pixels: data.result(predict(data.standard(pixels.features)))
+    return lambda points: data.result(predict(data.standard(points.features)))
 
 
 BASELINES = {
@@ -174,13 +183,18 @@ ENSEMBLES = {
 }
 PEERS = {"vbll": variational, "Last-layer Laplace": laplace}
 DETECTORS = {"Energy": energy, "Mahalanobis": mahalanobis}
-OURS = {"Ours": ours, "Ours, fitted with no labels": partial(ours, labelled=False)}
+OURS = {"Ours": ours}
+VARIANTS = {
+    "… `keep_labels=False`": partial(ours, keep_labels=False),
+    "… places named": partial(ours, named=True),
+    "… no labels": partial(ours, relabel=lambda _: None),
+}
 ABLATIONS = {
     "… no density": partial(ours, density=False),
     "… no neighbourhoods": partial(ours, neighbourhoods=False),
     "… no class biases": partial(ours, class_biases=False),
     "… no correction": partial(ours, correction=False),
     "… no trust": partial(ours, doubt=False),
+    "… one component": partial(ours, components=1),
     "… no logits": partial(ours, host_logits=False),
 }
-WITHOUT_GEOMETRY = {"… no coords or mask": partial(ours, geometry=False)}

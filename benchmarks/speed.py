@@ -1,38 +1,32 @@
-"""What a prediction costs, as ratios in one run, on the GPU if there is one.
+"""What each call costs, as ratios in one run, on the GPU if there is one.
 
-    python benchmarks/speed.py DATA [models] [shortlist] [sizes] [peers] [start]
+    python benchmarks/speed.py DATA
 
-`models` and `shortlist` use real models and scans. The others use simulated Gaussian clusters.
+`models` uses real models and scans. The other parts use simulated Gaussian clusters.
 """
 
-import argparse
 import copy
 import functools
 import os
 import subprocess
 import sys
 import tempfile
-import warnings
 from functools import partial
-from pathlib import Path
 
 import real
 import speed_peers
 import torch
-from evidence_cases import UNKNOWN_OBJECTS
-from speed_meters import DEVICE, Calls, milliseconds, peak_megabytes, race, ratio, table
-from speed_peers import finish, with_entropy
+from common import DEVICE, once, peak_megabytes, print_table, run_parts, timed
+from speed_peers import clusters, finish, with_entropy
 from torch import nn
-from torchmetrics.functional.classification import binary_auroc
 
 import gmm_nig
-from gmm_nig.support.layout import resample
 
 MODELS = {"MiniNet": real.mininet, "SqueezeSeg": real.squeezeseg, "CGNet": real.cgnet}
 SIZES = [  # points, features, classes
     (1_000, 64, 20),
     (65_536, 64, 20),
-    (5_000_000, 64, 20),
+    (2_000_000, 64, 20),
     (65_536, 16, 2),
     (65_536, 64, 200),
     (16_384, 64, 1_000),
@@ -40,196 +34,168 @@ SIZES = [  # points, features, classes
 ]
 
 
-def frames(name, data, **shift):
-    if name == "CGNet":
-        return real.camvid(data, "test", (480, 360), **shift)[::5]
-    return real.kitti(data, **shift)
-
-
 @functools.cache
 def wrapped(name, data):
-    """The bare model, and a wrapped copy that is fitted on every other frame."""
+    """The bare model, a wrapped copy that is fitted on every other frame, and the other frames."""
     model = MODELS[name].load(data / name.lower()).to(DEVICE)
-    lidar = {"ignore_index": 0, "coords": real.coords, "mask": real.mask}
-    uq = gmm_nig.wrap(
-        copy.deepcopy(model), **{"ignore_index": real.VOID} if name == "CGNet" else lidar
-    )
-    uq.fit([(f.input[None], f.labels[None]) for f in frames(name, data)[::2]], progress=False)
-    return model, uq
+    keys, frames = {"ignore_index": 0, "coords": real.coords, "mask": real.mask}, real.kitti
+    if name == "CGNet":
+        keys, frames = {"ignore_index": real.VOID}, lambda _: real.camvid(data, "test")[::5]
+    batches = [(f.input[None], f.labels[None]) for f in frames(data)]
+    uq = gmm_nig.wrap(copy.deepcopy(model), **keys)
+    uq.fit(batches[::2], progress=False)
+    return model, uq, batches[1::2]
 
 
 def models(data):
-    """`uq.predict` against the bare model with its softmax and entropy."""
-
-    def row(name):
-        (model, uq), image = wrapped(name, data), frames(name, data)[1].input[None].to(DEVICE)
-        jobs = {"bare": lambda: finish(model(image)), "ours": partial(uq.predict, image)}
-        jobs |= {"head": uq.last, "softmax": partial(finish, model(image))}
-        if uq.predict(image).labels.shape[1:] != image.shape[2:]:
-            jobs["resized"] = lambda: uq.predict(image).resize(image.shape[2:])
-        ms = race(jobs, 4.0, 15)
-        whole = ratio(ms["ours"], ms["bare"])
-        whole += f"; {ratio(ms['resized'], ms['bare'])} with `resize`" if "resized" in ms else ""
-        observed = uq.observe()
-        with Calls() as calls:
-            uq.head.predict(*observed)
-        # The model's own time swings by more than the head costs, so it is also counted just once.
-        parts = [b - s + h for b, s, h in zip(ms["bare"], ms["softmax"], ms["head"], strict=True)]
-        times = (milliseconds(ms[job]) for job in ("bare", "softmax", "head"))
-        return name, *times, ratio(parts, ms["bare"]), whole, calls.views[False]
-
-    columns = "Bare, ms", "Its softmax and entropy, ms", "Ours in their place, ms"
-    columns += "Ratio by parts", "Ratio of whole calls", "The head's operators"
-    table(("Model", *columns), map(row, MODELS))
+    """Against the bare model with its softmax and entropy."""
+    rows = {}
+    for name in MODELS:
+        model, uq, batches = wrapped(name, data)
+        image = batches[0][0].to(DEVICE)
+        calls = {"bare": lambda m=model, x=image: finish(m(x)), "ours": partial(uq.predict, image)}
+        ms = timed(calls | {"head": uq.last, "softmax": partial(finish, model(image))}, 15)
+        loader, twin = (batches * 9)[:100], copy.deepcopy(uq)
+        rows[name] = {
+            "Bare, ms": f"{ms['bare']:.0f}",
+            "Its softmax, ms": f"{ms['softmax']:.1f}",
+            "Our head, ms": f"{ms['head']:.1f}",
+            "`predict` ÷ bare": f"{ms['ours'] / ms['bare']:.2f}",
+        }
+        for call, some in (twin.fit, loader), (twin.evaluate, loader[:10]):
+            spent = once(partial(call, some, progress=False)) / len(some) / ms["bare"]
+            rows[name][f"`{call.__name__}` of {len(some)} scans ÷ bare"] = f"{spent:.2f}"
+    print_table("Real models", rows)
 
 
-def shortlist(data):
-    """What changes when all classes are scored, with the same fitted weights."""
-
-    def row(name, shift):
-        uq = wrapped(name, data)[1]
-        whole = copy.deepcopy(uq.head)
-        whole.readout.shortlist = whole.num_classes
-        options, parts = {"shift": shift, "strength": 0.7} if shift else {}, []
-        for frame in frames(name, data, **options)[1 :: 4 if shift else 2]:
-            seen = uq.observe(frame.input[None].to(DEVICE))
-            outs = [head.predict(*seen).cpu() for head in (uq.head, whole)]
-            labels = resample(frame.labels[None], outs[0].labels.shape)
-            odd = (
-                labels < 0
-                if frame.raw is None
-                else torch.isin(frame.raw, torch.tensor(UNKNOWN_OBJECTS))[None]
-            )
-            nll = [
-                -out.probs.gather(1, labels[:, None] % whole.num_classes)[:, 0].log()
-                for out in outs
-            ]
-            moved = (outs[0].probs - outs[1].probs).abs().sum(1) / 2
-            columns = [labels != whole.ignore_index, odd, outs[0].labels != outs[1].labels, moved]
-            columns += [*nll, *(out.novelty for out in outs)]
-            parts.append(torch.stack(columns)[:, outs[0].novelty.isfinite()])
-        known, odd, changed, moved, *scores = torch.cat(parts, 1)
-        nll = " / ".join(f"{values[known > 0].mean():.4f}" for values in scores[:2])
-        rated = known + odd > 0
-        areas = (
-            binary_auroc((s[rated] - s.mean()) / s.std(), odd[rated].long()) for s in scores[2:]
-        )
-        auroc = " / ".join(f"{100 * area:.1f}" for area in areas) if odd.any() else "–"
-        title = f"{name}, {uq.head.readout.shortlist} classes" + (f", {shift}" if shift else "")
-        return title, f"{changed.mean():.3%}", f"{moved.mean():.5f}", nll, auroc
-
-    cases = [
-        (name, s)
-        for name in MODELS
-        for s in (None, "haze" if name == "CGNet" else "intensity drift")
-    ]
-    columns = "Labels changed", "Mean total variation", "NLL", "Unknown objects, AUROC"
-    table(("Shortlist / all classes", *columns), (row(*case) for case in cases))
-
-
-def clusters(points, width, classes):
-    """Features, labels, and an overconfident `Linear` for them."""
-    centers = torch.randn(classes, width) * 4 / width**0.5
-    labels, linear = torch.randint(classes, (points,)), nn.Linear(width, classes)
-    linear.load_state_dict({"weight": 1.3 * centers, "bias": -0.65 * centers.square().sum(1)})
-    features = centers[labels] + torch.randn(points, width)
-    return features.to(DEVICE), labels.to(DEVICE), linear.to(DEVICE)
+@functools.lru_cache(1)
+def lone_layer(width, classes):
+    """Features, labels, a `Linear`, and a handle for it, with no backbone to hide the head."""
+    x, labels, linear = clusters(32_768, width, classes)
+    uq = gmm_nig.wrap(nn.Sequential(copy.deepcopy(linear)).eval())
+    uq.fit(list(zip(x.split(4096), labels.split(4096), strict=True)), progress=False)
+    return x, labels, linear, uq
 
 
 def sizes(_):
-    """A wrapped lone `Linear`, with no backbone to hide the head's cost."""
-
-    @functools.lru_cache(1)
-    def fitted(width, classes):
-        x, labels, linear = clusters(32_768, width, classes)
-        uq = gmm_nig.wrap(nn.Sequential(copy.deepcopy(linear)))
-        uq.fit(list(zip(x.split(4096), labels.split(4096), strict=True)), progress=False)
-        return x, linear, uq
-
-    def row(points, width, classes):
-        x, linear, uq = fitted(width, classes)
+    rows = {}
+    for points, width, classes in SIZES:
+        x, _, linear, uq = lone_layer(width, classes)
         x = x[torch.arange(points) % len(x)]
-        jobs = {
+        calls = {
             "ours": partial(uq.predict, x),
-            "quick": lambda: finish(linear(x)),
-            "usual": lambda: with_entropy(linear(x).softmax(1)),
-            "linear": partial(linear, x),
+            "softmax": lambda f=linear, x=x: with_entropy(f(x).softmax(1)),
+            "log-softmax": lambda f=linear, x=x: finish(f(x)),
         }
-        ms = race(jobs)
-        ratios = [ratio(ms["ours"], ms[name]) for name in ("usual", "quick", "linear")]
-        memory = " / ".join(f"{peak_megabytes(jobs[name]):,.0f}" for name in ("ours", "quick"))
-        return f"{points:,} × {width:,}", f"{classes:,}", milliseconds(ms["ours"]), *ratios, memory
-
-    columns = (
-        "÷ `softmax`, entropy",
-        "÷ `log_softmax`, entropy",
-        "÷ `Linear` alone",
-        "Peak MB, ours / bare",
-    )
-    table(("Features", "Classes", "`uq.predict`, ms", *columns), (row(*size) for size in SIZES))
-
-
-@functools.cache
-def bare_head():
-    x, labels, _ = clusters(65_536, 64, 20)
-    return gmm_nig.GMMNIGHead(64, 20).to(DEVICE).fit(x, labels).eval(), x
+        ms, memory = timed(calls), [peak_megabytes(calls[k]) for k in ("ours", "log-softmax")]
+        rows[f"{points:,} × {width:,}, {classes:,} classes"] = {
+            "`uq.predict`, ms": f"{ms['ours']:.3g}" if ms["ours"] < 99 else f"{ms['ours']:.0f}",
+            **{f"÷ `Linear`, {k}": f"{ms['ours'] / ms[k]:.2f}" for k in list(calls)[1:]},
+            "Peak MB, ours / bare": "{:.0f} / {:.0f}".format(*memory),
+        }
+    print_table("Points × features", rows)
 
 
 def peers(_):
-    """A head with no model beside it, which scores every class."""
-    (head, x), ours = bare_head(), "`head.predict`"
-    jobs = {ours: head.predict} | speed_peers.peers(head)
-    jobs = {name: partial(job, x) for name, job in jobs.items()}
-    if DEVICE == "cuda":
-        head.predict(x)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            head.predict(x)
-        jobs["The same from a CUDA graph"] = graph.replay
-    ms = race(jobs, rounds=7)
-    rows = (
-        (name, milliseconds(ms[name]), ratio(ms[name], ms[ours]), f"{peak_megabytes(job):,.0f}")
-        for name, job in jobs.items()
-    )
-    table(("65,536 × 64, 20 classes", "ms", "÷ ours", "Peak MB"), rows)
+    speed_peers.compare()
+
+
+def calls(_):
+    """Each other public call on one scan, or on 12 for those that read a loader."""
+    rows = {}
+    for points, width, classes in (1_000, 32, 5), (120_000, 64, 20):
+        x, labels, linear = clusters(13 * points, width, classes)
+        (x, labels), *loader = zip(x.split(points), labels.split(points), strict=True)
+        uq = gmm_nig.wrap(nn.Sequential(copy.deepcopy(linear)).eval(), coords=lambda x: x[:, :3])
+        uq.fit(loader[:6], progress=False)
+        for name, spent in _each_call(uq, linear, x, labels, loader[6:]).items():
+            rows.setdefault(name, {})[f"{points:,} points, {classes} classes"] = spent
+    print_table("ms a scan", rows)
+
+
+def _each_call(uq, linear, x, labels, loader):
+    out, head, twin = uq.predict(x), gmm_nig.GMMNIGHead(*linear.weight.T.shape), copy.deepcopy(uq)
+    guard = gmm_nig.Abstention(uq).fit(loader, 0.5, 0.5, groups="scan")
+    sets, meter = gmm_nig.LabelSets(uq).fit(loader, 0.5, groups="scan"), gmm_nig.NoveltyMeter(uq)
+    fusion, where, ids = gmm_nig.Fusion(0.2), 4 * x[:, :3], torch.arange(len(x)) // 50
+    for _ in range(256):  # after which one step in 31 updates
+        head.to(DEVICE).update(x[:500], labels[:500])
+
+    def steps(loss):
+        with torch.enable_grad():
+            for _ in range(31):
+                loss(x.detach().requires_grad_()).backward()
+
+    single = {
+        "`Linear` and softmax": lambda: finish(linear(x)),
+        "`predict`, with coords": partial(uq.predict, x),
+        "`health`": uq.health,
+        "`take`": partial(out.take, ids),
+        "`objects`": partial(out.objects, ids),
+        "`Fusion.add`": partial(fusion.add, out, where),
+        "`Fusion.read`": partial(fusion.read, where),
+        "`Abstention.accept`": partial(guard.accept, out),
+        "`LabelSets.contain`": partial(sets.contain, out),
+        "`NoveltyMeter.read`": partial(meter.fit(loader).read, x),
+        "`decompose`": partial(gmm_nig.decompose, uq, x),
+    }
+    training = {
+        "A step of `Linear`, Lovász + focal": lambda x: gmm_nig.discriminative_loss(
+            linear(x), labels
+        ),
+        "A step of `head.loss`": lambda x: head.loss(x, labels),
+    }
+    moved = [(x + 1, labels) for x, labels in loader]
+    reading = {
+        "`evaluate`": partial(uq.evaluate, loader, progress=False),
+        "`Abstention.fit`": partial(guard.fit, loader, 0.5, 0.5, groups="scan"),
+        "`LabelSets.fit`": partial(sets.fit, loader, 0.5, groups="scan"),
+        "`NoveltyMeter.fit`": partial(meter.fit, loader),
+        "`label_issues`": partial(gmm_nig.label_issues, uq, loader),
+        "`choose_scans`": partial(gmm_nig.choose_scans, uq, loader, 2),
+        "`fit`": partial(twin.fit, loader, progress=False),
+        "`calibrate`": partial(twin.calibrate, loader, progress=False),
+        "`adapt`": lambda: gmm_nig.adapt(copy.deepcopy(uq), moved),
+        "`add_class`": lambda: gmm_nig.add_class(
+            copy.deepcopy(uq), [(x, y < 1) for x, y in moved]
+        ),
+    }
+    ms = timed(single)
+    ms |= {
+        k: v / 31
+        for k, v in timed({k: partial(steps, v) for k, v in training.items()}, 1, 1).items()
+    }
+    ms |= {k: v / len(loader) for k, v in timed(reading, 1, 1).items()}
+    return {name: f"{spent:.2g}" if spent < 10 else f"{spent:.0f}" for name, spent in ms.items()}
 
 
 START = """
 import sys, time, torch
-clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-x, start = torch.randn(100, 64, device=sys.argv[2]), clock()
+x, start = torch.randn(100, 64, device=sys.argv[2]), time.perf_counter()
 import gmm_nig
-imported = clock() - start
+imported = time.perf_counter() - start
 head = gmm_nig.GMMNIGHead(64, 20).to(x.device)
 head.load_state_dict(torch.load(sys.argv[1], weights_only=True))
-start = clock()
+start = time.perf_counter()
 head.predict(x).labels.cpu()
-print(imported, clock() - start)
+print(imported, time.perf_counter() - start)
 """
 
 
 def start(_):
-    """Importing and the first call, in a new process with empty caches and then in another."""
+    """In a new process with empty caches, and then in another."""
+    head = gmm_nig.GMMNIGHead(64, 20).to(DEVICE).fit(*clusters(4096, 64, 20)[:2])
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(bare_head()[0].state_dict(), f"{folder}/head.pt")
+        torch.save(head.state_dict(), f"{folder}/head.pt")
         command = [sys.executable, "-c", START, f"{folder}/head.pt", DEVICE]
         caches = os.environ | {"NUMBA_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
-        runs = [subprocess.check_output(command, env=caches).split() for _ in range(2)]
-    (_, cold), (imported, warm) = (map(float, run) for run in runs)
-    print(f"\nImport after torch: {imported:.2f} s. First call: {warm:.1f} s; cold, {cold:.0f} s.")
+        runs = [map(float, subprocess.check_output(command, env=caches).split()) for _ in range(2)]
+    rows = {
+        name: {"Import after torch": f"{imported:.2f}", "First prediction": f"{first:.1f}"}
+        for name, (imported, first) in zip(("After installing", "Later"), runs, strict=True)
+    }
+    print_table("Seconds", rows)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (models, shortlist, sizes, peers, start)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of real scans and models")
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore", FutureWarning)
-    torch.set_grad_enabled(False)
-    threads = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    print(
-        torch.cuda.get_device_name() if DEVICE == "cuda" else threads, "| torch", torch.__version__
-    )
-    for name in arguments.parts or parts:
-        torch.manual_seed(0)
-        parts[name](arguments.data)
+    run_parts(__doc__, [models, sizes, peers, calls, start])

@@ -1,7 +1,10 @@
 """What the head is timed against. Each turns (N, F) features into probabilities and entropy."""
 
+from functools import partial
+
 import torch
 import vbll
+from common import DEVICE, peak_megabytes, print_table, processor, timed
 from torch import nn
 from torch.nn import functional as F
 
@@ -19,11 +22,13 @@ def with_entropy(probs):
     return probs, gmm_nig.entropy(probs)
 
 
-def plain_density(x, mixture):
-    mean, inverse_scale, exponent, offset = mixture.components
-    z = ((x - mixture.center) @ mixture.matrix.T).unsqueeze(1)
-    scores = offset - exponent * ((z - mean) * inverse_scale).square().log1p().sum(2)
-    return scores.unflatten(1, (mixture.num_classes, -1)).logsumexp(2)
+def clusters(points, width, classes):
+    """Features, labels, and an overconfident `Linear` for them."""
+    centers = torch.randn(classes, width) * 4 / width**0.5
+    labels, linear = torch.randint(classes, (points,)), nn.Linear(width, classes)
+    linear.load_state_dict({"weight": 1.3 * centers, "bias": -0.65 * centers.square().sum(1)})
+    features = centers[labels] + torch.randn(points, width)
+    return features.to(DEVICE), labels.to(DEVICE), linear.to(DEVICE)
 
 
 def gmmseg(width, classes, components, device):
@@ -53,17 +58,32 @@ def ddu(linear):
     )
 
 
-def peers(head):
-    width, classes, mixture = head.in_features, head.num_classes, head.mixture.density()
-    linear = nn.Linear(width, classes, device=head.device)
+@torch.no_grad()
+def compare(points=65_536, width=64, classes=20):
+    x, labels, linear = clusters(points, width, classes)
+    head = gmm_nig.GMMNIGHead(width, classes).to(DEVICE).fit(x, labels).eval()
     bayesian = vbll.DiscClassification(width, classes, 1e-4, parameterization="diagonal")
-    bayesian.to(head.device)
-    return {
+    bayesian.to(DEVICE)
+    calls = {
         "`Linear`, softmax and entropy": lambda x: finish(linear(x)),
-        "GMMSeg-style Gaussians": gmmseg(width, classes, head.mixture.components, head.device),
+        "`head.predict`": head.predict,
+        "GMMSeg-style Gaussians": gmmseg(width, classes, head.mixture.components, DEVICE),
         "DDU-style Gaussians": ddu(linear),
         "`vbll`, diagonal": lambda x: with_entropy(bayesian.predictive(x)),
-        "Our density under `torch.compile`": torch.compile(
-            lambda x: finish(plain_density(x, mixture))
-        ),
     }
+    calls = {name: partial(call, x) for name, call in calls.items()}
+    if DEVICE == "cuda":
+        head.predict(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            head.predict(x)
+        calls["`head.predict`, from a CUDA graph"] = graph.replay
+    ms = timed(calls, least=9)
+    rows = {
+        name: {
+            "ms": f"{ms[name]:.3g}",
+            "÷ `Linear`": f"{ms[name] / next(iter(ms.values())):.2f}",
+            "Peak MB": f"{peak_megabytes(call):.0f}",
+        }
+        for name, call in calls.items()
+    }
+    print_table(f"{points:,} × {width}, {classes} classes, {processor()}", rows)

@@ -1,24 +1,21 @@
-"""The guarantees, learning without gradients, the meter, and what the tools cost.
+"""The guarantees, and learning without gradients, beside MiniNet.
 
-    python benchmarks/tools.py DATA [--model squeezeseg] [--only validity units learning cost]
+    python benchmarks/tools.py DATA
 
-The model's passes are cached under runs/. Times are CPU seconds.
+The model's passes are cached under runs/.
 """
 
-import argparse
 import contextlib
-import copy
-import time
 from collections import defaultdict
-from pathlib import Path
 
 import real
 import torch
+from common import print_table, run_parts
 from evidence_cases import case
 from sklearn.linear_model import LogisticRegression
 
 import gmm_nig
-from gmm_nig import Abstention, GMMNIGHead, LabelSets, NoveltyMeter
+from gmm_nig import GMMNIGHead, LabelSets
 from gmm_nig.lidar.datasets import FALLING_SNOW
 from gmm_nig.tools.abstention import certify, shares
 
@@ -28,11 +25,9 @@ MEANS = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
 
 
 def show(title, rows):
-    columns = list(dict.fromkeys(key for row in rows.values() for key in row))
-    print(f"\n| {title} | {' | '.join(map(str, columns))} |\n|---{'|---:' * len(columns)}|")
-    for name, row in rows.items():
-        cells = (f"{float(row[key]):.3g}" if key in row else "" for key in columns)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print_table(
+        title, {k: {c: f"{float(v):.3g}" for c, v in row.items()} for k, row in rows.items()}
+    )
 
 
 def means(results):
@@ -56,7 +51,7 @@ def places(count, points=300):
 
 def calibrations(table, units, rising=False):
     """From a fixed population, so each one's true risk is known. A refusal accepts nothing."""
-    accepted, wrong, kept, _ = table
+    accepted, wrong, kept = table
     risk, chosen, plain = wrong.mean(0) / accepted.mean(0), [], []
     for draw in torch.randint(len(wrong), (DRAWS, units)):
         plain += (wrong[draw] - RISK * accepted[draw]).sum(0).le(0).nonzero()[-1].tolist()
@@ -70,9 +65,19 @@ def calibrations(table, units, rising=False):
     }
 
 
-def validity(uq, frames, _):
+def fitted(data):
+    """On one scan of each place but 08."""
+    frames, uq = real.kitti(data), case("mininet", data).wrap()
+    uq.fit(batches(f for f in frames[::3] if f.place != frames[26].place), progress=False)
+    return uq, frames
+
+
+def validity(data):
+    uq, frames = fitted(data)
     head, population = GMMNIGHead(8, 5).fit(*places(200)), [places(3000)]
-    overall, rare = (shares(head, population, RISK, classes) for classes in (None, [3]))
+    overall, rare = (
+        shares(head, population, RISK, classes, groups="scan") for classes in (None, [3])
+    )
     rows = {f"simulated, {n} units": calibrations(overall, n) for n in (100, 200, 500)}
     rows["simulated, misses of the 4% class, 200 units"] = calibrations(rare, 200, True)
     others = batches(frames[1::3] + frames[2::3])
@@ -88,38 +93,14 @@ def validity(uq, frames, _):
         classes = ((inside & member).sum(2) / member.sum(2)).nanmean(0)
         return torch.cat([100 * classes, inside.sum(1).float().mean()[None]])
 
-    sets = [covered(LabelSets(head).fit([places(100)]).contain(out)) for _ in range(30)]
+    sets = [
+        covered(LabelSets(head).fit([places(100)], groups="scan").contain(out)) for _ in range(30)
+    ]
     rows = {"LabelSets, 90%": sum(sets) / len(sets)}
     rows["the top label"] = covered(out.probs == out.probs.amax(1, keepdim=True))
     names = [f"{share:.0f}% class" for share in FREQUENCIES] + ["set size"]
     rows = {name: dict(zip(names, row, strict=True)) for name, row in rows.items()}
     show("Coverage %, 30 calibrations on 100 simulated scans", rows)
-
-
-def units(uq, frames, data):
-    uq = copy.deepcopy(uq)
-    uq.head.witnesses.zero_()  # or the scans of the fit would be refused
-
-    def resamples(some):
-        """Random tenths of the frames' labelled pixels."""
-        for x, labels in batches(some) * 10:
-            yield x, labels * (torch.rand(labels.shape) < 0.1)
-
-    loaders = {
-        "SemanticKITTI: 33 scans of 11 places": batches(frames),
-        "11 scans of 11 places": batches(frames[::3]),
-        "3 scans of one place": batches(frames[:3]),
-        "30 resamples of 3 scans of one place": resamples(frames[:3]),
-        "nuScenes: 10 scans of one drive": batches(real.nuscenes(data)),
-    }
-    fitted = {name: LabelSets(uq).fit(loader, 0.5) for name, loader in loaders.items()}
-    show("Real scans", {name: {"units": sets.units} for name, sets in fitted.items()})
-
-    meter, x = NoveltyMeter(uq).fit([f.input[None] for f in frames[1::3]]), frames[26].input
-    blocked = x * (torch.arange(x.shape[2]).sub(x.shape[2] / 2).abs() > x.shape[2] / 4)
-    scans = {"clear": x, "front half blocked": blocked, "dead": 0 * x}
-    scans["WADS: snow, and another sensor"] = real.wads(data)[0].input
-    show("Meter", {name: {"drift": meter.read(x[None]).drift} for name, x in scans.items()})
 
 
 def draw(mask, count):
@@ -129,11 +110,12 @@ def draw(mask, count):
 
 
 def whitened(uq, frame, mask):
-    return uq.head.mixture.whiten(uq.observe(frame.input[None]).features[0][:, mask].T)
+    return uq.head.mixture.whiten(uq._observe(frame.input[None]).features[0][:, mask].T)
 
 
-def learning(uq, frames, data):
+def learning(data):
     """Points come from one scan and are scored on another of the same place, both ways round."""
+    uq, frames = fitted(data)
     clear, snowy, original = frames[26], real.wads(data), uq.state_dict()
     known = torch.cat([whitened(uq, f, draw(f.labels > 0, 1000)) for f in frames[::3]])
     found, adapted = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
@@ -196,51 +178,5 @@ def learning(uq, frames, data):
     show("A new place", means(adapted))
 
 
-def cost(*_):
-    rows = {}
-    for classes, scans, size in (
-        (2, 20, 50),  # warms up, and is then overwritten
-        (2, 20, 50),
-        (2, 100, 50_000),
-        (20, 100, 5000),
-        (20, 20_000, 50),
-        (1000, 100, 200),
-    ):
-        centres = 2 * torch.randn(classes, 16)
-        fit, labels = torch.arange(40 * classes) % classes, torch.randint(classes, (scans, size))
-        head = GMMNIGHead(16, classes).eval()
-        head.update(centres[fit] + torch.randn(len(fit), 16), fit)
-        x, step = torch.randn(scans, 16, size).add_(centres[labels].mT), max(1, 100_000 // size)
-        loader = list(zip(x.split(step), labels.split(step), strict=True))
-        head.predict(x[:1])
-        calls = {
-            "predict": lambda h, loader: [h.predict(x).labels for x, _ in loader],
-            "decompose": lambda h, loader: [gmm_nig.decompose(h, x) for x, _ in loader],
-            "Abstention.fit": lambda h, loader: Abstention(h).fit(loader, 0.4, 0.5),
-            "LabelSets.fit": lambda h, loader: LabelSets(h).fit(loader, 0.5),
-            "adapt": gmm_nig.adapt,
-            "add_class": lambda h, loader: gmm_nig.add_class(h, [(x, y < 1) for x, y in loader]),
-        }
-        row = rows[f"{classes} classes, {scans:,} scans of {size:,} points"] = {}
-        for name, call in calls.items():
-            start = time.process_time()
-            call(head, loader)
-            row[name] = time.process_time() - start
-    show("Seconds, on 16 simulated features", rows)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (validity, units, learning, cost)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--model", choices=["mininet", "squeezeseg"], default="mininet")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    args = parser.parse_args()
-    uq = frames = None
-    if args.only != ["cost"]:
-        frames, uq = real.kitti(args.data), case(args.model, args.data).wrap()
-        uq.fit(batches(f for f in frames[::3] if f.place != frames[26].place), progress=False)
-    for name in args.only:
-        torch.manual_seed(0)
-        parts[name](uq, frames, args.data)
-    print(f"\n{time.process_time():.0f} CPU seconds in all")
+    run_parts(__doc__, [validity, learning])

@@ -1,73 +1,20 @@
-"""Two LiDAR nets, trained on sequences 00–07 of SemanticKITTI and scored on 08–10."""
+"""A narrow PTv3, trained on sequences 00–07 of SemanticKITTI and scored on 08–10."""
 
 import sys
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch import nn
-from training_scores import CACHE, ROWS, cached, criterion, score
+from training_scores import CACHE, ROWS, cached, criterion, score, softmax
 
 import gmm_nig
-from gmm_nig.lidar.config import Config
 from gmm_nig.lidar.datasets import find_scans
-from gmm_nig.lidar.methods import build
-from gmm_nig.lidar.samples import IGNORE, AugmentedImages, Images
 
-TRAINING, TEST = "00,01,02,03,04,05,06,07", "08,09,10"
-SMALL = Config(500, "gmm-nig", "small", crop=128, scaling="none")
-VOXEL, CROP, PTV3_STEPS = 0.3, 1024, 300  # metres; voxels
+TRAINING, TEST, IGNORE = "00,01,02,03,04,05,06,07", "08,09,10", -1
+VOXEL, CROP, STEPS = 0.3, 1024, 300  # metres; voxels
 PACKAGES = CACHE.parent / "ptv3-packages"
-
-
-def scans(data, sequences):
-    return find_scans(Path(data, "semantickitti"), sequences)
-
-
-def compared(name, seed, steps, attached, batch, test):
-    """Train with either loss on `batch(step)`, and score both runs on the pairs in `test`."""
-
-    def train(uq, joint):
-        model, loss = uq.model.train(), criterion(uq, joint)
-        optimiser = torch.optim.AdamW(model.parameters(), fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=steps)
-        for step in range(steps):
-            torch.manual_seed(hash((seed, step)))
-            inputs, labels = batch(step)
-            optimiser.zero_grad()
-            loss(model(inputs), labels).backward()
-            optimiser.step()
-            schedule.step()
-        return model
-
-    rows = {}
-    for joint, titles in ROWS.items():
-        torch.manual_seed(seed)
-        uq, columns = attached(), []
-        key = f"{name}-{'head' if joint else 'own'}-seed{seed}-steps{steps}"
-        cached(key, uq.model, lambda: train(uq, joint))  # noqa: B023
-        torch.manual_seed(seed)  # PTv3 shuffles its curves in eval mode too
-        for inputs, labels in test:
-            pair = uq.observe(inputs).logits, uq.last().logits()
-            columns.append([x.movedim(1, -1)[labels != IGNORE] for x in pair])
-        truth = torch.cat([labels[labels != IGNORE] for _, labels in test])
-        for title, logits in zip(titles, zip(*columns, strict=True), strict=True):
-            rows[title] = score(torch.cat(logits), truth, IGNORE)
-    return rows
-
-
-def small(data, seed, training=TRAINING, test=TEST):
-    """The range-view U-Net, on four crops of 64 × 128 a step."""
-    config, size = replace(SMALL, seed=seed), SMALL.batch_size
-    samples = AugmentedImages(scans(data, training), config.sensor, config.columns, seed)
-
-    def batch(step):
-        return torch.utils.data.default_collate([samples[size * step + n] for n in range(size)])
-
-    images = Images(scans(data, test), config.sensor)
-    pairs = [[x[None] for x in images[n]] for n in range(len(images))]
-    return compared("small", seed, config.steps, lambda: build(config).uq, batch, pairs)
 
 
 class PTv3(nn.Module):
@@ -100,8 +47,41 @@ class PTv3(nn.Module):
                 module.momentum = 0.1  # 0.01 suits a long run
 
     def forward(self, batch):
-        scan = torch.bucketize(torch.arange(len(batch["feat"])), batch["offset"], right=True)
-        return self.net(batch["feat"], batch["grid_coord"], scan)
+        return self.net(batch["feat"], batch["grid_coord"], batch["batch"])
+
+
+class Replaced:
+    def __init__(self, joint):
+        self.uq = gmm_nig.replace_classifier(PTv3(), "net.head", ignore_index=IGNORE)
+        self.model, self.criterion = self.uq.model, criterion(self.uq, joint)
+
+    def loss(self, batch, labels):
+        return self.criterion(self.model(batch), labels)
+
+    def answers(self, batch):
+        return self.uq._observe(batch).logits, self.uq.last()
+
+
+class Bare(nn.Module):
+    """A `GMMNIGHead` where the `Linear` was."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = PTv3()
+        width, self.backbone.net.head = self.backbone.net.head.in_features, nn.Identity()
+        self.head = gmm_nig.GMMNIGHead(width, 19, ignore_index=IGNORE)
+
+    @property
+    def model(self):
+        return self
+
+    def loss(self, batch, labels):
+        where = {"coords": batch["coord"], "scans": batch["batch"]}
+        return self.head.loss(self.backbone(batch), labels, **where)
+
+    def answers(self, batch):
+        features, where = self.backbone(batch), {"coords": batch["coord"], "scans": batch["batch"]}
+        return self.head.logits(features), self.head.predict(features, **where)
 
 
 def voxels(points, labels):
@@ -114,16 +94,20 @@ def voxels(points, labels):
 
 def collate(clouds):
     points, labels, cells = zip(*clouds, strict=True)
-    offset, points = torch.tensor([len(part) for part in points]).cumsum(0), torch.cat(points)
+    sizes, points = torch.tensor([len(part) for part in points]), torch.cat(points)
     grid, feat = torch.cat([c - c.amin(0) for c in cells]), points / torch.tensor([20, 20, 1, 0.2])
-    batch = {"coord": points[:, :3], "grid_coord": grid, "feat": feat, "offset": offset}
+    batch = {"coord": points[:, :3], "grid_coord": grid, "feat": feat}
+    batch["batch"] = torch.repeat_interleave(sizes)
     return batch, torch.cat(labels)
 
 
-def ptv3(data, seed):
+def compared(data, seed):
     """Four turned scans a step, each cut to the voxels nearest to a random one."""
     training, test = (
-        [voxels(scan.points(), scan.labels() - 1) for scan in scans(data, sequences)]
+        [
+            voxels(scan.points(), scan.labels() - 1)
+            for scan in find_scans(Path(data, "semantickitti"), sequences)
+        ]
         for sequences in (TRAINING, TEST)
     )
 
@@ -135,10 +119,30 @@ def ptv3(data, seed):
         points[:, :2] = points[:, :2] @ torch.tensor([[cos, sin], [-sin, cos]])
         return voxels(points, labels[near])
 
-    def attached():
-        return gmm_nig.replace_classifier(PTv3(), "net.head", ignore_index=IGNORE)
+    def train(run):
+        optimiser = torch.optim.AdamW(run.model.train().parameters(), fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=STEPS)
+        for step in range(STEPS):
+            torch.manual_seed(hash((seed, step)))
+            optimiser.zero_grad()
+            run.loss(*collate([crop() for _ in range(4)])).backward()
+            optimiser.step()
+            schedule.step()
+        return run.model
 
-    def batch(step):
-        return collate([crop() for _ in range(4)])
-
-    return compared("ptv3", seed, PTV3_STEPS, attached, batch, [collate([c]) for c in test])
+    rows, truth = {}, torch.cat([labels for _, labels, _ in test])
+    for name, build, titles in [
+        ("own", partial(Replaced, False), ROWS[False]),
+        ("head", partial(Replaced, True), ROWS[True]),
+        ("bare", Bare, ("Bare head, its linear term", "Bare head")),
+    ]:
+        torch.manual_seed(seed)
+        run = build()
+        cached(f"ptv3-{name}-seed{seed}-steps{STEPS}", run.model, partial(train, run))
+        torch.manual_seed(seed)  # PTv3 shuffles its curves in eval mode too
+        with torch.no_grad():
+            logits, outs = zip(*(run.answers(collate([scan])[0]) for scan in test), strict=True)
+        labels, probs, *_ = map(torch.cat, zip(*outs, strict=True))
+        rows[titles[0]] = score(*softmax(torch.cat(logits)), truth, IGNORE)
+        rows[titles[1]] = score(probs, labels, truth, IGNORE)
+    return rows

@@ -6,14 +6,14 @@ from functools import partial
 import training_camvid as camvid
 from real import CAMVID_NAMES, VOID, resnet
 from torch import nn
-from training_scores import cached
+from training_scores import cached, softmax
 
 from gmm_nig import PUBLISHED, GMMNIGHead
 from gmm_nig.lidar.methods.gmmseg import GMMSegHead
 from gmm_nig.lidar.methods.published import PUBLISHED_NIW, NIWMixture
 from gmm_nig.lidar.samples import IGNORE
 
-WIDTH, CLASSES = 64, len(CAMVID_NAMES)
+WIDTH, CLASSES, STEPS = 64, len(CAMVID_NAMES), 300
 
 
 class Bayes(nn.Module):
@@ -39,7 +39,7 @@ class Bayes(nn.Module):
 class GMMSeg(nn.Module):
     def __init__(self):
         super().__init__()
-        self.head, self.step = GMMSegHead(CLASSES, camvid.SHORT), 0
+        self.head, self.step = GMMSegHead(CLASSES, STEPS), 0
 
     def forward(self, features):
         self.outputs = self.head(features)
@@ -52,36 +52,25 @@ class GMMSeg(nn.Module):
 
 
 HEADS = {
-    "published": ("as_published", Bayes),
-    "unanchored": ("… with a prior that follows the data", partial(Bayes, anchor=0)),
+    "published": ("`as_published`", Bayes),
     "k1": ("… with 1 component", partial(Bayes, 1)),
     "k5": ("… with 5", partial(Bayes, 5)),
-    "k10": ("… with 10", partial(Bayes, 10)),
     "niw8": ("GMM-NIW, R = 8", partial(Bayes, rank=8)),
-    "niw12": ("GMM-NIW, R = 12", partial(Bayes, rank=12)),
-    "niw8-narrow": (
-        "… R = 8, with the NIG's prior",
-        partial(Bayes, rank=8, prior_scale=PUBLISHED.prior_scale),
-    ),
-    "niw0-narrow": (
-        "… R = 0, with the NIG's prior",
-        partial(Bayes, rank=0, prior_scale=PUBLISHED.prior_scale),
-    ),
     "gmmseg": ("GMMSeg", GMMSeg),
 }
 
 
-def outputs(data, seed, name):
+def scored(data, seed, name):
     def attach(model):
         model.classifier = HEADS[name][1]()
         return model.classifier.loss
 
     attach(model := resnet.ResNet())
-    train = partial(resnet.train, data, seed, camvid.SHORT, attach=attach)
-    return camvid.outputs(data, cached(f"{name}-seed{seed}-steps{camvid.SHORT}", model, train))
+    train = partial(resnet.train, data, seed, STEPS, attach=attach)
+    cached(f"{name}-seed{seed}-steps{STEPS}", model, train)
+    return camvid.scored(data, lambda image: softmax(model(image)))
 
 
 def compared(data, seed):
-    rows = {"Softmax": camvid.both(data, seed, camvid.SHORT, 0)["Softmax"]}
-    rows |= {title: outputs(data, seed, name) for name, (title, _) in HEADS.items()}
-    return camvid.scored(data, rows)
+    rows = {"Softmax": camvid.both(data, seed, STEPS, joint=False)["Softmax"]}
+    return rows | {title: scored(data, seed, name) for name, (title, _) in HEADS.items()}

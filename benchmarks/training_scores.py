@@ -3,17 +3,19 @@
 from pathlib import Path
 
 import torch
+from common import print_table
 
 from gmm_nig import discriminative_loss
 from gmm_nig.metrics import Reliability
 
 CACHE = Path(__file__).resolve().parents[1] / "runs" / "training"
-COLUMNS = {"miou": (100, 1), "nll": (1, 3), "aurc": (100, 2), "ace": (100, 1), "auroc": (100, 1)}
+COLUMNS = {"mIoU": ("miou", 100, 1), "NLL": ("nll", 1, 3), "AURC": ("aurc", 100, 2)}
+COLUMNS["ACE"] = "ace", 100, 1
 # The rows that one run gives, by whether it took `uq.loss`: its linear term, and its head.
 # With its own loss, a network's weights are those that it gets under softmax.
 ROWS = {
-    False: ("Softmax", "Own loss + uq.update"),
-    True: ("uq.loss, linear term alone", "uq.loss"),
+    False: ("Softmax", "Own loss + `uq.update`"),
+    True: ("`uq.loss`, its linear term", "`uq.loss`"),
 }
 
 
@@ -28,13 +30,17 @@ def cached(name, model, train):
     return model.eval()
 
 
-def score(logits, labels, ignore_index):
-    """COLUMNS for logits, (N, C). mIoU is over the labels' classes; errors rank by confidence."""
-    probs, metric = logits.softmax(1), Reliability(logits.shape[1], ignore_index)
-    metric.update(probs, labels, -probs.amax(1))
+def score(probs, predicted, labels, ignore_index):
+    """COLUMNS. mIoU is over the labels' classes, and errors are ranked by confidence."""
+    metric = Reliability(probs.shape[1], ignore_index, rank="confidence")
+    metric.update(probs, labels, predicted=predicted)
     result = metric.compute()
     result["miou"] = result["iou"][labels[labels != ignore_index].unique()].mean()
-    return torch.stack([result[name] * unit for name, (unit, _) in COLUMNS.items()])
+    return torch.stack([result[key] * unit for key, unit, _ in COLUMNS.values()])
+
+
+def softmax(logits):
+    return logits.softmax(1), logits.argmax(1)
 
 
 def criterion(uq, joint):
@@ -48,16 +54,12 @@ def criterion(uq, joint):
 
 
 def show(title, seeds):
-    """A Markdown table of means and standard deviations, from each seed's {row: scores}."""
-    seeds = list(seeds)
-    print(f"\n| {title} | Seeds | mIoU | NLL | AURC | ACE | AUROC | mIoU by seed |")
-    print("|---" * 8 + "|")
+    """Means and standard deviations, from each seed's {row: scores}."""
+    table = {}
     for row in seeds[0]:
-        values = torch.stack([rows[row] for rows in seeds if row in rows])
-        cells = [
-            f"{column.mean():.{digits}f}"
-            + (f" ± {column.std():.{digits}f}" if column[1:].numel() else "")
-            for column, (_, digits) in zip(values.T, COLUMNS.values(), strict=True)
-        ]
-        each = ", ".join(f"{value:.1f}" for value in values[:, 0])
-        print("|", " | ".join([row, str(len(values)), *cells, each]), "|", flush=True)
+        values = torch.stack([rows[row] for rows in seeds]).T
+        table[row] = {
+            name: f"{column.mean():.{digits}f} ± {column.std():.{digits}f}"
+            for column, (name, (*_, digits)) in zip(values, COLUMNS.items(), strict=True)
+        }
+    print_table(f"{title}, {len(seeds)} seeds", table)

@@ -62,6 +62,21 @@ def test_equals_the_weighted_mean_logarithm_and_the_vote(seed, sizes, placed):
     assert len(fusion) == len({key for _, keys in views for key in keys})
 
 
+def test_a_map_in_many_tables_reads_as_one(monkeypatch):
+    views = [
+        (random_view(200), torch.rand(200, 3) * 4 + torch.tensor([n, 0, 0])) for n in range(20)
+    ]
+    results = []
+    for rows in 1 << 20, 50:
+        monkeypatch.setattr("gmm_nig.fusion._ROWS", rows)
+        fusion = Fusion(1.0)
+        for out, where in views:
+            fusion.add(out, where)
+        results.append([fusion.read(where) for _, where in views])
+    assert len(fusion._tables) > 9
+    assert_close(*results)
+
+
 def test_repeating_a_view_adds_no_confidence():
     fusion, out, index = Fusion(), random_view(50), torch.arange(50)
     for _ in range(10):

@@ -14,9 +14,11 @@ class Frame(NamedTuple):
         labels: Classes, (H, W); for points (N,), with −1 for ignored.
         place: Frames of one place are near copies: never split a place.
         raw: The data set's own ids, shaped as the labels, where it has them.
+        name: What tells it from the other frames of its data set.
     """
 
     input: Tensor | dict[str, Tensor]
     labels: Tensor
     place: str
     raw: Tensor | None = None
+    name: int | None = None

@@ -16,7 +16,7 @@ from .fitting.rehearsal import Disturb
 from .fitting.summary import Summary
 from .fitting.training import due, joint_loss, learn
 from .health import Health, health
-from .prediction import Origin, Prediction, laid_out, with_origin
+from .prediction import Origin, Prediction, laid_out, logits_of, with_origin
 from .saving.state import CALIBRATED, DISCRIMINANT, NO_LOGITS, TRAINED, HeadState
 from .support.checks import NotFittedError, check_features, class_list, is_eager, plain
 from .support.collectives import Ranks
@@ -271,7 +271,8 @@ class GMMNIGHead(HeadState):
             return None
         return self.linear(observed.features, observed.logits, self.mixture, self.readout)
 
-    def _predict(self, observed: Pass) -> Prediction:
+    def _predict(self, observed: Pass, shared: Tensor | None = None) -> Prediction:
+        """With other `shared` weights, if they are given."""
         self.check()
         (features, _, layout), status = observed, self.status
         for name in "coords", "mask":
@@ -282,6 +283,7 @@ class GMMNIGHead(HeadState):
                     f"Pass the same {name}= as then, or calibrate again."
                 )
         logits, weights = self._logits(observed), self.readout.weights(self.mixture)
+        weights = weights if shared is None else weights._replace(shared=shared)
         fields = kernels.predict(
             Pass(features, logits, layout), self.mixture.density(), weights, status.shortlist
         )
@@ -296,7 +298,7 @@ class GMMNIGHead(HeadState):
 
     def _forward(self, observed: Pass) -> Tensor:
         if not self.training:
-            return self._predict(observed).logits()
+            return logits_of(self._predict(observed))
         features = observed.features
         if is_eager() and torch.is_grad_enabled() and not in_backward():
             if self._unlabelled >= _PATIENCE[self.status.updates != 0]:

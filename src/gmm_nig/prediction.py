@@ -46,17 +46,7 @@ class Origin(NamedTuple):
     scores: Tensor | None = None
 
 
-class _Fields(NamedTuple):
-    labels: Tensor
-    probs: Tensor
-    confidence: Tensor
-    entropy: Tensor
-    novelty: Tensor
-    trust: Tensor = None  # type: ignore[assignment]  # a head always gives these two
-    drift: Tensor = None  # type: ignore[assignment]
-
-
-class Prediction(_Fields):
+class Prediction(NamedTuple):
     """Labels and their uncertainty, for N points or for a batch of grids.
 
     All fields but ``probs`` are shaped as ``labels``. A masked or non-finite point is invalid: it
@@ -72,7 +62,17 @@ class Prediction(_Fields):
         drift: How many deviations the point's scan lies from the scans of the fit.
     """
 
-    _origin: Origin | None = None
+    labels: Tensor
+    probs: Tensor
+    confidence: Tensor
+    entropy: Tensor
+    novelty: Tensor
+    trust: Tensor = None  # type: ignore[assignment]  # a head always gives these two
+    drift: Tensor = None  # type: ignore[assignment]
+
+    @property
+    def _origin(self) -> Origin | None:
+        return getattr(self, "_made_by", None)
 
     @property
     def class_axis(self) -> int:
@@ -84,7 +84,7 @@ class Prediction(_Fields):
 
         So a pipeline that takes their argmax gets the labels, and no pedestrian becomes road.
         """
-        return _led_by(self.labels, _log(self.probs), self.class_axis)
+        return logits_of(self, self.class_axis)
 
     def to(self, *args: Any, **kwargs: Any) -> "Prediction":
         """As `Tensor.to`, for every field. Labels stay integers."""
@@ -219,7 +219,13 @@ class Prediction(_Fields):
         return with_origin(out, self._origin and self._origin._replace(scores=None))
 
 
-class ClassesLast(Prediction):
+class HeadPrediction(Prediction):
+    """A prediction that knows its origin, which a plain named tuple has no room for."""
+
+    _made_by: Origin | None = None
+
+
+class ClassesLast(HeadPrediction):
     """A prediction whose probabilities are (B, *, C), as the model's logits are."""
 
     @property
@@ -228,8 +234,10 @@ class ClassesLast(Prediction):
 
 
 def with_origin(out: Prediction, origin: Origin | None) -> Prediction:
-    if is_eager():  # a graph returns tensors alone
-        out._origin = origin
+    if not is_eager():  # a graph returns tensors alone
+        return out
+    out = out if isinstance(out, HeadPrediction) else HeadPrediction(*out)
+    out._made_by = origin
     return out
 
 
@@ -243,6 +251,11 @@ def laid_out(out: Prediction, shape: tuple[int, ...], classes_last: bool) -> Pre
     probs = probs if classes_last else probs.movedim(-1, 1)
     fields = labels.reshape(shape), probs, *[field.reshape(shape) for field in rest]
     return with_origin(kind(*fields), out._origin if is_eager() else None)
+
+
+def logits_of(out: Prediction, axis: int = 1) -> Tensor:
+    """`Prediction.logits`, in a form that torch 2.4 can trace."""
+    return _led_by(out.labels, _log(out.probs), axis)
 
 
 def confident(out: Prediction, threshold: float) -> Tensor:

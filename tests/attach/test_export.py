@@ -61,7 +61,7 @@ def test_images_of_any_size_with_a_shortlist_bad_pixels_and_a_shifted_scan(tmp_p
     model = nn.Sequential(nn.Conv2d(D, 10, 1), nn.Conv2d(10, 9, 1))
     train(model, [data() for _ in range(30)], rate=0.05)
     uq, path = wrapped(model, data, ignore_index=0), tmp_path / "new" / "model.onnx"
-    assert uq.head.status.shortlist == 4
+    assert uq.head.status.shortlist == 2
     shapes = uq.export_onnx(path, data(1)[0])
     assert shapes == {"input": ("input_0", D, "input_2", "input_3")} and model.training
     x, run = data(3, (5, 37))[0], opened(path)

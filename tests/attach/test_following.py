@@ -303,7 +303,7 @@ def test_rounding_is_no_reason_to_refuse(dtype, autocast, scale, offset):
         with torch.autocast("cpu", dtype, enabled=autocast):
             model(x) if autocast else model.to(dtype)(x.to(dtype))
             uq.tap.latest()
-        assert not uq.tap.follower.relation.needs_output, name
+        assert not uq.tap.follower.relation.needs_output(), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

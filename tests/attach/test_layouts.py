@@ -51,6 +51,19 @@ def test_classes_that_the_model_moves_last_come_back_last(expected):
     assert_close(out.probs.flatten(0, 1), expected.probs, atol=5e-3, rtol=0)
 
 
+def test_the_tools_answer_in_the_models_layout_too():
+    class RandLA(Network):
+        def forward(self, given):
+            return super().forward(given).squeeze(3).transpose(1, 2)
+
+    layout = PLACED["(B, D, N, 1)"]
+    uq, loader = fitted(layout, model=RandLA(layout)), batches(layout, [9])
+    shapes = [uq.predict(loader[0][0]).labels.shape, gmm_nig.decompose(uq).epistemic.shape]
+    assert [*shapes, gmm_nig.NoveltyMeter(uq).fit(loader).read().rank.shape] == [
+        (SCANS, POINTS)
+    ] * 3
+
+
 def test_a_batch_of_lists_is_no_image():
     layout = PLACED["(B, D, N, 1)"]
     uq, order = fitted(layout, coords=None, keep_labels=False), torch.randperm(POINTS)

@@ -95,6 +95,21 @@ def test_last_takes_a_pass_in_train_mode_where_that_changes_nothing():
     assert_close(uq.last(), uq.predict(x), **EXACT)
 
 
+def test_a_layer_that_reads_its_own_mode_goes_by_the_models():
+    class Noise(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x, 1e-9, self.training)
+
+    model, (x, _) = nn.Sequential(Noise(), train(mlp(), scans(15))), blobs()
+    model[0].register_forward_pre_hook(lambda own, _: setattr(own, "training", True))
+    uq = fitted(model)
+    model(x)
+    with pytest.raises(RuntimeError, match="Noise 0 in train mode"):
+        uq.last()
+    model.eval()(x)
+    assert_close(uq.last(), uq.predict(x))
+
+
 def test_last_refuses_a_pass_with_dropout_on():
     model, (x, _) = normed(), blobs()
     uq = fitted(model)

@@ -1,13 +1,16 @@
 """The whole head on a card. Without one, the meta device shows that no step reads a value."""
 
 import copy
+import weakref
 from contextlib import contextmanager
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gmm_nig import GMMNIGHead
+from gmm_nig.support.trees import tensors
 
 cuda = pytest.mark.cuda
 
@@ -39,6 +42,35 @@ def test_a_training_step_needs_no_value_on_the_host(width):
     features, labels = scans(width, device="meta")
     loss, gradient = step(GMMNIGHead(width, 5).to("meta"), features, labels)
     assert loss.shape == () and gradient.shape == features.shape
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that the operators' new results hold at once."""
+
+    def __init__(self, *given):
+        super().__init__()
+        self.live, self.most = {id(t.untyped_storage()): 0 for t in given}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (t.untyped_storage() for t in tensors(result)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.most = max(self.most, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize(("shape", "classes"), [((8, 512, 512), 150), ((500_000,), 200)])
+def test_an_update_off_the_cpu_takes_less_memory_than_the_logits(shape, classes):
+    head = GMMNIGHead(64, classes, hosted=True).to("meta")
+    x, logits, coords = (
+        torch.empty(shape[0], n, *shape[1:], device="meta") for n in (64, classes, 3)
+    )
+    labels, where = x[:, 0].long(), {"coords": coords} if len(shape) == 1 else {}
+    with Peak(x, logits, coords, labels, *head.buffers()) as peak:
+        head.update(x, labels, host_logits=logits, **where)
+    assert 0 < peak.most < logits.nbytes
 
 
 @cuda

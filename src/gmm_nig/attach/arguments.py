@@ -48,7 +48,7 @@ class Keys:
         named: dict[str, Any] = {}
         pairs = *zip(self.names, args, strict=False), *kwargs.items()
         for value in (*kwargs.values(), *args):
-            if not isinstance(value, Tensor | tuple | list):
+            if not isinstance(value, (Tensor, tuple, list)):
                 named.update(parts_of(value))
         for name, value in pairs:
             if isinstance(value, Tensor) or name not in named:

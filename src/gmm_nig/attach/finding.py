@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..support.internals import compiled_original
 
-_Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d  # torch 2.4 cannot trace a union
 PARALLEL = (nn.DataParallel, DistributedDataParallel)
 
 _ROLE = re.compile(r"class|cls|head|seg|sem|logit|pred|final|last|(^|_)out(c|put)?(_conv)?$")
@@ -42,14 +42,14 @@ def wrappers(model: nn.Module) -> list[nn.Module]:
 
 def is_layer(module: nn.Module) -> bool:
     """Whether it gives each output from one feature vector. Libraries have their own `Linear`."""
-    if isinstance(module, nn.Linear | _Convolution):
+    if isinstance(module, (nn.Linear, *_CONVOLUTIONS)):
         return True
     return type(module).__name__ == "Linear" and isinstance(getattr(module, "weight", 0), Tensor)
 
 
 def widths(layer: Any) -> tuple[int, int]:
     """Input and output channels."""
-    if isinstance(layer, _Convolution):
+    if isinstance(layer, _CONVOLUTIONS):
         return layer.in_channels, layer.out_channels
     if isinstance(layer, nn.Linear):
         return layer.in_features, layer.out_features
@@ -61,7 +61,7 @@ def per_point(layer: nn.Module, features: Tensor, logits: Tensor) -> tuple[Tenso
 
     A convolution's output gets the features under the middle of its kernel.
     """
-    if not isinstance(layer, _Convolution):
+    if not isinstance(layer, _CONVOLUTIONS):
         return features.movedim(-1, 1), logits.movedim(-1, 1), True
     for axis, size in enumerate(() if layer.padding == "same" else logits.shape[2:]):
         padding = 0 if isinstance(layer.padding, str) else layer.padding[axis]

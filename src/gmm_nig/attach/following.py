@@ -49,7 +49,6 @@ class Relation(NamedTuple):
     after: str = "none"
     edit: tuple[Tensor, Tensor] | None = None
 
-    @property
     def needs_output(self) -> bool:
         return self.kind == "edited" or len(self.corner) > 0
 

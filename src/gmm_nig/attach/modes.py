@@ -19,30 +19,28 @@ _modes: dict[int, list[tuple[nn.Module, bool]]] = {}
 
 
 def mode_dependent(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The modules that may give another output in train mode, each with a description."""
-    return [
-        (f"{type(module).__name__} {name}".strip(), module)
-        for name, module in model.named_modules()
-        if _depends_on_mode(type(module))  # type: ignore[arg-type]
-    ]
+    """The parts that may give another output in train mode, each with the module to ask for it.
+
+    For a class whose own code reads `training` that is the whole model, since some libraries'
+    layers are left in train mode on purpose.
+    """
+    found = []
+    for name, module in model.named_modules():
+        bases = type(module).__mro__
+        own = [
+            base for base in bases if not base.__module__.startswith(("torch.", "gmm_nig.head"))
+        ]
+        if any(word in base.__name__ for base in bases if base not in own for word in _KINDS):
+            found.append((f"{bases[0].__name__} {name}".strip(), module))
+        elif any(map(_reads_mode, own)):
+            found.append((f"{bases[0].__name__} {name}".strip(), model))
+    return found
 
 
 @cache
-def _depends_on_mode(kind: type) -> bool:
-    """One of torch's own such layers, or a class whose code reads `training`."""
-    own = [
-        base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "gmm_nig.head"))
-    ]
-    code = [
-        getattr(unwrap(m), "__code__", None)
-        for base in own
-        for m in vars(base).values()
-        if isfunction(m)
-    ]
-    reads = any(each is not None and "training" in each.co_names for each in code)
-    return reads or any(
-        word in base.__name__ for base in kind.__mro__ for word in _KINDS if base not in own
-    )
+def _reads_mode(kind: type) -> bool:
+    code = (getattr(unwrap(m), "__code__", None) for m in vars(kind).values() if isfunction(m))
+    return any(each is not None and "training" in each.co_names for each in code)
 
 
 @contextmanager

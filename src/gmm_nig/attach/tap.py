@@ -185,7 +185,7 @@ class Tap:
         features, logits, scores = record.features, record.logits, record.scores
         if logits is not None and record.output is not None:
             features, logits, scores = self._follow(record, logits)
-        elif logits is not None and self.follower.relation.needs_output:
+        elif logits is not None and self.follower.relation.needs_output():
             raise refusal(
                 logits, "no output, which this model needs, since it crops or edits them"
             )
@@ -203,19 +203,25 @@ class Tap:
         with torch.no_grad():
             out, record = self.head._predict(observed), self.thread.record
         assert record is not None
-        relation, shape, last = self.follower.relation, out.labels.shape, record.classes_last
         if is_eager():
-            record.answer = out, observed.layout, self.head._revision
-        if record.logits is None or record.output is None or relation.kind in ("none", "labels"):
-            return laid_out(out, shape, last)
-        scores = relation.scores(tensors(record.output))
-        like = scores.ndim == record.logits.ndim or not observed.layout.has_windows
-        origin = out._origin if is_eager() and relation.kind == "resized" else None
-        if relation.kind in ("same", "edited") and relation.axis != SQUEEZED and like:
-            shape, last = scores.shape[:1] + scores.shape[2:], relation.axis == -1
-        elif origin and origin.scores is not None and scores.shape[1] == out.probs.shape[1]:
-            with_origin(out, origin._replace(scores=scores.detach()))
-        return laid_out(out, shape, last)
+            record.answer, origin = (out, observed.layout, self.head._revision), out._origin
+            resized = self.follower.relation.kind == "resized" and record.output is not None
+            if resized and origin and origin.scores is not None:
+                scores = self.follower.relation.scores(tensors(record.output)).detach()
+                if scores.shape[1] == out.probs.shape[1]:
+                    with_origin(out, origin._replace(scores=scores))
+        return laid_out(out, *self.output_layout(observed))
+
+    def output_layout(self, observed: Pass) -> tuple[tuple[int, ...], bool]:
+        """For the latest pass: the shape of the model's labels, and if its classes are last."""
+        record, relation = self.thread.record, self.follower.relation
+        assert record is not None
+        pointwise = relation.kind in ("same", "edited") and relation.axis != SQUEEZED
+        if pointwise and record.logits is not None and record.output is not None:
+            scores = relation.scores(tensors(record.output))
+            if scores.ndim == record.logits.ndim or not observed.layout.has_windows():
+                return scores.shape[:1] + scores.shape[2:], relation.axis == -1
+        return observed.layout.shape, record.classes_last
 
     def seen(self) -> tuple[list[Tensor], Any, Any]:
         """Of this thread's latest pass: the model's arguments, the mask as given, the output."""
@@ -305,7 +311,7 @@ class Tap:
         if is_eager():
             given = logits if scores is None else scores
             holds = self.follower(features, given, outputs, record.training)
-        if (relation := self.follower.relation).needs_output:
+        if (relation := self.follower.relation).needs_output():
             placed = self.keys.mask is not None or self.keys.coords is not None
             if self.in_model and (relation.kind == "edited" or placed):
                 raise refusal(logits, "edited ones, which only wrap can follow")

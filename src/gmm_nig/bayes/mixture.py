@@ -220,7 +220,14 @@ class ClassMixture(FixedPrecision):
         else:
             # Classes with no data sit off the centre, so that even the first step has gradients.
             wave = torch.arange(self.mean.numel(), device=present.device).view_as(self.mean)
-            blank = wave[::k].double().square().sin().sign().repeat_interleave(k, 0)
+            blank = (
+                wave.unflatten(0, (-1, k))[:, 0]
+                .double()
+                .square()
+                .sin()
+                .sign()
+                .repeat_interleave(k, 0)
+            )
             blank = blank * (_APART if self.config.anchor else 0.01)
             means = (class_mean - center) @ matrix.T
             posterior.prior_mean.copy_(means.where(present[:, None], blank))

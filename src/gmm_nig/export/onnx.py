@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..prediction import Prediction
 from ..support.files import replacing
 from .examples import Axes, Example
-from .rules import FAST, SAFE, Replacing
+from .rules import COLUMNS, FAST, SAFE, Replacing
 
 OF_SCANS = "expected_accuracy", "coverage", "alarm"
 _OPSET = 17  # the newest of torch 2.4
@@ -31,7 +31,7 @@ class _Graph(nn.Module):
         self.module, self.example, self.training, read = module, example, False, module.read
 
         def read_quickly(observed: Any) -> tuple[Tensor, ...]:
-            with Replacing(FAST):
+            with Replacing(COLUMNS), Replacing(FAST):
                 return tuple(read(observed))
 
         module.read = read_quickly

@@ -120,7 +120,7 @@ def run_sums(runs: Tensor) -> Tensor:
 def weighted_total(layout: Layout, values: Tensor, weights: Tensor) -> Tensor:
     if layout.scans is not None:
         return layout.total(values * weights)
-    shape = layout.num_scans, layout.run
+    shape = layout.num_scans, layout.run()
     return (weights.reshape(shape)[:, None] @ values.reshape(*shape, values.shape[1]))[:, 0]
 
 

@@ -98,6 +98,18 @@ def _pool(grid: Tensor, kernel: list[int], stride: int, padding: list[int]) -> T
     return F.conv2d(grid, weight, None, stride, padding, groups=channels)
 
 
+def _on_rows(function: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    """For columns, (N, 1), and numbers. Onnxruntime would start afresh at each of the N rows."""
+
+    def rule(*args: Any) -> Tensor | None:
+        tables = [arg for arg in args if getattr(arg, "ndim", 0)]
+        if not tables or any(table.ndim != 2 or int(table.shape[1]) != 1 for table in tables):
+            return None
+        return function(*(a.reshape(-1) if getattr(a, "ndim", 0) else a for a in args))[:, None]
+
+    return rule
+
+
 def _times(a: Any, b: Any) -> Tensor | None:
     if a is ZERO or b is ZERO:
         return ZERO
@@ -129,4 +141,9 @@ FAST: dict[Any, Any] = {
     F.avg_pool2d: _pool,
     Tensor.all: lambda mask, *axes: mask.float().amin(*axes) > 0,
     Tensor.any: lambda mask, *axes: mask.float().amax(*axes) > 0,
+}
+_ELEMENTWISE = "add", "sub", "mul", "div", "__rsub__", "__rdiv__", "lt", "gt", "where"
+COLUMNS: dict[Any, Any] = {
+    function: _on_rows(function)
+    for function in (*(getattr(Tensor, name) for name in _ELEMENTWISE), torch.where)
 }

@@ -15,7 +15,7 @@ from .sample import Rows, Sample
 from .weights import Agreed, Problem, Weights, agreed, fit_weights, temperature
 
 _VALUES, _LEAST_POINTS = 1 << 19, 4096  # points × classes in the loss
-_SHORTLISTED = 0.95  # the share of the true classes that the shortlist must hold
+_SHORTLISTED = 0.8  # the share of the true classes that the shortlist must hold
 _MEMORISED = 0.998  # an accuracy that held-out scans do not give
 PARTS = "temperature", "neighbourhoods", "density", "class weights", "feature weights"
 SHARED_PARTS = 3  # the first ones, whose weights are the same for every class
@@ -70,9 +70,9 @@ def quantile(values: Tensor, weights: Tensor, *levels: float) -> Tensor:
 
 
 def shortlist(model: Tensor, labels: Tensor, weights: Tensor) -> int:
-    """How many of the model's likeliest classes, of 4, 8, 16, …, hold nearly every label."""
+    """How many of the model's likeliest classes, of 2, 4, 8, …, hold most labels."""
     above = (model >= model.gather(1, labels.unsqueeze(1))).sum(1)
-    size = 4
+    size = 2
     while (
         size < model.shape[1] and weights @ (above <= size).float() < _SHORTLISTED * weights.sum()
     ):

@@ -167,7 +167,7 @@ def collect(batches: Iterable[Batch], reader: Reader, width: int, correlation: f
             if (
                 batch.raw is not None
                 and len(spread)
-                and (reader.has_model or layout.has_neighbourhoods)
+                and (reader.has_model or layout.has_neighbourhoods())
             ):
                 start, within = int(batch.scans.min()), layout.scan_ids(device).cpu()
                 kept.append(Kept(batch.raw, seeds, start, within, index[spread], table))
@@ -177,7 +177,7 @@ def collect(batches: Iterable[Batch], reader: Reader, width: int, correlation: f
             count, sized = int((sizes > 0).sum()), not math.isnan(voxel)
             flags = [part is not None for part in (layout.coords, layout.mask, batch.groups)]
             sums = count * sized, count * math.log(voxel) if sized else 0
-            totals += torch.tensor([count, *sums, layout.has_neighbourhoods, *flags]).double()
+            totals += torch.tensor([count, *sums, layout.has_neighbourhoods(), *flags]).double()
     with on_cpu():
         stratified, even = (Rows(*reservoir.shared(ranks)[2:]) for reservoir in (points, scans))
         counts, totals = ranks.total(counts, totals)
@@ -257,7 +257,7 @@ def pick(
         )
 
     at, resizing = corners.flatten(), x[:, :0]
-    if len(layout.shape) == 3 and layout.has_windows:
+    if len(layout.shape) == 3 and layout.has_windows():
         resizing = blended(rows(features, at).float()) - x
     model, context, energy = x[:, :0], x[:, None, :0].expand(-1, f.SCALES, 0), x[:, :0]
     if batch.logits is not None:
@@ -277,7 +277,7 @@ def surroundings(
 ) -> tuple[Tensor, Tensor]:
     """h of the points at `index`, (n, C), and `kernels.means_at` around them, (n, S, C + 1)."""
     _, model, energy, _ = softmax_terms(rows(logits, index).float(), valid)
-    if layout.has_neighbourhoods:
+    if layout.has_neighbourhoods():
         return model, kernels.means_at(logits, valid, index, layout, cells)
     return model, torch.cat([model.exp(), energy], 1)[:, None].expand(-1, f.SCALES, -1)
 

@@ -93,7 +93,7 @@ def _terms(
     density = kernels.class_log_density(rows(features, index), mixture.density()).float()
     relative, surprise = relative_density(density, model, valid, 0, mixture.width)
     context = f.context_of(around[..., :-1])
-    context = context * (mixture.config.neighbourhoods and layout.has_neighbourhoods)
+    context = context * (mixture.config.neighbourhoods and layout.has_neighbourhoods())
     terms = torch.cat([model[:, None], relative[:, None] * mixture.config.density, context], 1)
     real = real[index] & surprise[:, 0].isfinite()
     return terms.clamp_min(-100).where(real[:, None, None], 0) * valid, real

@@ -59,7 +59,7 @@ def evaluate(
             found.append(digests(batch.labels, layout).cpu())
         added = own is not None and own.shape[1] < head.num_classes
         broken += int((~batch.real if layout.mask is None else layout.mask & ~batch.real).sum())
-        is_image = len(layout.shape) == 3 and layout.has_windows and layout.scans is None
+        is_image = len(layout.shape) == 3 and layout.has_windows() and layout.scans is None
         scans = _images(head, batch, out, inputs, mask) if is_image else _lists(head, batch, out)
         for scan, (_, drift, coverage, alarm) in zip(scans, health, strict=True):
             name = f"scan {len(collector.rows)}{rank}" if titles is None else next(titles, None)
@@ -149,7 +149,7 @@ def _images(
             coords = flat(_resized(coords, size, "nearest-exact"))
         answers = _answers(head, one.resize((size[0], size[1])).flat(), logits)
         truth = None if labels is None else labels[item].flatten()
-        place = _place(batch, grid[0, :1] + item * layout.run)
+        place = _place(batch, grid[0, :1] + item * layout.run())
         outcome = Outcome("", answers, real[item].flatten(), truth)
         yield outcome._replace(place=place, grid=grid, image=image, coords=coords)
 

@@ -104,7 +104,7 @@ def require_whole(model: nn.Module) -> None:
 def digests(labels: Tensor, layout: Layout) -> Tensor:
     """A hash of each scan's labels, (N,), which training leaves alone: (G,), or 0 if too plain."""
     if layout.scans is None:
-        place = torch.arange(len(labels), device=labels.device) % max(layout.run, 1)
+        place = torch.arange(len(labels), device=labels.device) % max(layout.run(), 1)
     else:
         place = positions_within(layout.scans)
     borders = layout.total((labels != labels.roll(1)).long())

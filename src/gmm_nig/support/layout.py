@@ -16,6 +16,8 @@ from .precision import at_least_float32
 class Layout(NamedTuple):
     """The N points of a batch, in the order of `points.flat`.
 
+    It has methods and no properties, which torch 2.4 cannot trace on a named tuple.
+
     Attributes:
         shape: That of one value a point: (N,) or (B, *).
         num_scans: G.
@@ -59,16 +61,13 @@ class Layout(NamedTuple):
         scans, count = renumber(ids)
         return Layout(self.shape, count, scans, self.coords, self.mask)
 
-    @property
     def has_windows(self) -> bool:
         """Whether the points lie in an image or a volume. (B, N, 1) is a batch of lists."""
         return len(self.shape) in (3, 4) and sum([side > 1 for side in self.shape[1:]]) > 1
 
-    @property
     def has_neighbourhoods(self) -> bool:
-        return self.coords is not None or self.has_windows
+        return self.coords is not None or self.has_windows()
 
-    @property
     def run(self) -> int:
         """The points of one scan, if the scans are equal runs."""
         rest = math.prod(self.shape[1:])
@@ -97,13 +96,13 @@ class Layout(NamedTuple):
     def total(self, values: Tensor) -> Tensor:
         """Sum over each scan: (N, *) to (G, *)."""
         if self.scans is None:
-            return run_sums(values.reshape(self.num_scans, self.run, *values.shape[1:]))
+            return run_sums(values.reshape(self.num_scans, self.run(), *values.shape[1:]))
         return group_sums(values, self.scans, self.num_scans)
 
     def spread(self, values: Tensor) -> Tensor:
         """Give each point its scan's value: (G, *) to (N, *)."""
         if self.scans is None:
-            return values.unsqueeze(1).expand(-1, self.run, *values.shape[1:]).flatten(0, 1)
+            return values.unsqueeze(1).expand(-1, self.run(), *values.shape[1:]).flatten(0, 1)
         return values.index_select(0, self.scans)
 
 

@@ -18,9 +18,9 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = _DE
         return change(value)
     parts = parts_of(value)
     if not (depth and parts):
-        return copy.copy(value) if isinstance(value, dict | list) else value
+        return copy.copy(value) if isinstance(value, (dict, list)) else value
     new = {key: map_tensors(change, part, depth - 1) for key, part in parts.items()}
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return getattr(value, "_make", type(value))(new.values())
     if _is_keyed(value) and hasattr(type(value), "__setitem__"):
         value = copy.copy(value)
@@ -52,7 +52,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
     """What a container or an object holds, by key, place or attribute."""
     if _is_keyed(value):
         return {key: value[key] for key in value.keys()}  # noqa: SIM118  (not all iterate so)
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, (type, nn.Module, FunctionType, MethodType, partial, ModuleType)):
         return {}

@@ -10,7 +10,7 @@ from ..bayes.mixture import ClassMixture
 from ..kernels.plain import readout as steps
 from ..prediction import entropy
 from ..saving.state import DISCRIMINANT, NO_LOGITS
-from .source import Source, head_of, observe, terms_of
+from .source import Source, head_of, observe, shape_of, terms_of
 
 _RIVALS = 4  # the most probable classes, whose parameters are taken as uncertain
 _TERMS = 1 << 17
@@ -71,7 +71,8 @@ def decompose(source: Source, /, *args: Any, **kwargs: Any) -> Decomposition:
     known = others.mul_(overlap).div_(q).log1p_().mul_(q).sum(1)
     share = known / entropy(q).maximum(out.entropy.flatten())
     share = share.view(layout.shape).nan_to_num(0).clamp(0, 1) * out.trust
-    return Decomposition((share * out.entropy).to(device), ((1 - share) * out.entropy).to(device))
+    parts, shape = (share * out.entropy, (1 - share) * out.entropy), shape_of(source, observed)
+    return Decomposition._make(part.reshape(shape).to(device) for part in parts)
 
 
 def _information(mixture: ClassMixture, z: Tensor, classes: Tensor, wanted: Tensor) -> Tensor:

@@ -11,12 +11,11 @@ from ..attach.handle import Handle, Step
 from ..fitting.reader import Groups
 from ..fitting.reservoir import Reservoir
 from ..fitting.trust import LEAST_DEVIATION
-from ..kernels import Weights
 from ..kernels.plain import readout as steps
 from ..saving.migration import joint_rank
-from ..support.layout import Layout
+from ..support.layout import Pass
 from ..support.precision import on_cpu
-from .source import head_of, observe, reader_of, terms_of
+from .source import head_of, observe, reader_of, shape_of, terms_of
 from .tool import Tool
 
 _POINTS, _LEAST_POINTS, _QUANTILES = 1 << 16, 100, 4096
@@ -89,32 +88,30 @@ class NoveltyMeter(Tool):
         """Takes the arguments of `predict`. With none, reads the model's latest forward pass."""
         state, head = self._current(), head_of(self.source)
         observed, device = observe(self.source, *args, **kwargs)
-        weights, terms, sums = terms_of(head, observed)
         quantiles, usual, deviation = (
             self._constant(key, head.device) for key in ("quantiles", "usual", "deviation")
         )
-        w = weights.shared.clone()
-        shift, level, *_, size = sums.statistics(w, weights.residual)
-        if "marginals" in state:
-            second = self._second_score(weights, terms, f.gate(w, shift), observed.layout)
-            score = joint_rank(
-                self._constant("marginals", head.device), terms.surprise[:, 0], second
-            )
-        else:
-            score = f.novelty(w, *steps.novelty_parts(terms))[:, 0].float()
-        rank = torch.searchsorted(quantiles, score.contiguous()) / len(quantiles)
-        rank = rank.where(terms.real, 1).view(observed.layout.shape)
+        w, layout = head.readout.shared.clone(), observed.layout
         w[f.USUAL_SHIFT], w[f.USUAL_LEVEL] = usual[0], usual[1]
         w[f.SHIFT_DEVIATION], w[f.LEVEL_DEVIATION] = deviation[0], deviation[1]
-        return Novelty(rank.to(device), f.drift(w, shift, level, size)[:, 0].to(device))
+        out = head._predict(observed, w).flat()
+        score = self._joint_rank(observed) if "marginals" in state else out.novelty.float()
+        rank = torch.searchsorted(quantiles, score.contiguous()) / len(quantiles)
+        rank = rank.where(out.novelty < torch.inf, 1).view(shape_of(self.source, observed))
+        drift = layout.total(out.drift) / layout.total(torch.ones_like(out.drift))
+        return Novelty(rank.to(device), drift.to(device))
 
-    def _second_score(
-        self, weights: Weights, terms: steps.Terms, share: Tensor, layout: Layout
-    ) -> Tensor:
-        """What a meter of format 1 ranks beside the surprise: the energy, or else the entropy."""
+    def _joint_rank(self, observed: Pass) -> Tensor:
+        """A meter of format 1 ranks the surprise with the energy, or else with the entropy."""
         head = head_of(self.source)
+        weights, terms, sums = terms_of(head, observed)
         wrapped = isinstance(self.source, Handle) and not self.source.tap.in_model
         if wrapped and head.hosted and not len(head.linear.odds):
-            return steps.softmax_terms(terms.logits, head.readout.valid)[2][:, 0]
-        log_q = steps.evidence(terms, weights, layout.spread(share))
-        return f.entropy_term(steps.faded(terms, weights, log_q, 0 * terms.surprise)[0]).sum(1)
+            second = steps.softmax_terms(terms.logits, head.readout.valid)[2][:, 0]
+        else:
+            share = f.gate(weights.shared, sums.statistics(weights.shared, weights.residual).shift)
+            log_q = steps.evidence(terms, weights, observed.layout.spread(share))
+            second = f.entropy_term(steps.faded(terms, weights, log_q, 0 * terms.surprise)[0]).sum(
+                1
+            )
+        return joint_rank(self._constant("marginals", head.device), terms.surprise[:, 0], second)

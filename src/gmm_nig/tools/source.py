@@ -42,6 +42,15 @@ def observe(source: Source, *args: Any, **kwargs: Any) -> tuple[Pass, torch.devi
     return map_tensors(lambda tensor: tensor.to(head.device), observed), observed.features.device
 
 
+def shape_of(source: Source, observed: Pass) -> tuple[int, ...]:
+    """That of the labels in the source's prediction for a pass."""
+    return (
+        source.tap.output_layout(observed)[0]
+        if isinstance(source, Handle)
+        else observed.layout.shape
+    )
+
+
 def terms_of(head: GMMNIGHead, observed: Pass) -> tuple[kernels.Weights, steps.Terms, steps.Sums]:
     """The readout's first steps, for a tool that needs more than a prediction."""
     weights, (features, _, layout) = head.readout.weights(head.mixture), observed

@@ -70,7 +70,7 @@ def predict(
     real, scans, width = _real(layout, count), _scans(layout), _whole_blocks(classes + 2)
     x, probs = floats(planes(features)), fresh(planes(out[1]))
     given = np.empty((0, 0, 0), np.float32) if logits is None else floats(planes(logits))
-    values = empty_rows(count if plan.surrounded and layout.has_neighbourhoods else 0, width)
+    values = empty_rows(count if plan.surrounded and layout.has_neighbourhoods() else 0, width)
     rows = HEADER + 2 * size + plan.corrected * min(classes, dims)
     records = empty_rows(len(real) // LANES * rows, LANES).reshape(-1, rows, LANES)
     span = min(max(8 * classes, _SPANS[0]), _SPANS[1], len(real)) // LANES if size else 1
@@ -156,7 +156,7 @@ def _real(layout: Layout, count: int) -> np.ndarray:
 
 def _scans(layout: Layout) -> tuple[np.ndarray, int]:
     if layout.scans is None:
-        return np.empty(0, np.int64), max(layout.run, 1)
+        return np.empty(0, np.int64), max(layout.run(), 1)
     ids = np.ascontiguousarray(layout.scans.numpy(), np.int64)
     if not 0 <= ids.min() <= ids.max() < layout.num_scans:
         raise IndexError(

@@ -28,7 +28,7 @@ def predict(
         return _predict(observed, mixture, weights, shortlist, out)
     for first in range(0, layout.num_scans, items):
         some = slice(first, first + items)
-        points, x = slice(first * layout.run, (first + items) * layout.run), features[some]
+        points, x = slice(first * layout.run(), (first + items) * layout.run()), features[some]
         coords, mask = (t if t is None else t[points] for t in (layout.coords, layout.mask))
         where = Layout((len(x), *layout.shape[1:]), len(x), None, coords, mask)
         part = Pass(x, logits if logits is None else logits[some], where)
@@ -41,7 +41,7 @@ def _predict(
     (features, logits, layout), (classes, dims) = observed, weights.means.shape
     probs, count = planes(out[1]), out[0].numel()
     short = shortlist if logits is not None and shortlist < classes else 0
-    sparse, surrounded = 0 < _SPARSE * short <= classes, layout.has_neighbourhoods
+    sparse, surrounded = 0 < _SPARSE * short <= classes, layout.has_neighbourhoods()
     scans, mask = (t if t is None else t.contiguous() for t in (layout.scans, layout.mask))
     # Until the second pass, the densities wait in the memory of probs, and stand in for logits.
     given = strided(
@@ -49,7 +49,7 @@ def _predict(
     )
     given |= mixture_arguments(mixture) | dict(zip(_FIELDS, (out[0], *out[2:]), strict=True))
     given |= {name: tensor.contiguous() for name, tensor in weights._asdict().items()}
-    given |= {"scans": scans, "mask": mask, "run": layout.run, "num_scans": layout.num_scans}
+    given |= {"scans": scans, "mask": mask, "run": layout.run(), "num_scans": layout.num_scans}
     given |= {
         "corrected": weights.correction.any().int(),
         "records": probs.new_empty(HEADER.value + classes, count),

@@ -22,7 +22,7 @@ def means(values: Tensor, real: Tensor, layout: Layout, cells: Tensor) -> list[T
     Those are the points of its voxel, or else of a window around its pixel. A point that has
     neither is its own neighbourhood. `cells` is 1 / each scale's voxel size.
     """
-    if not layout.has_neighbourhoods:
+    if not layout.has_neighbourhoods():
         return [values] * SCALES
     mass = real.unsqueeze(1).to(values.dtype)
     both = torch.cat([values * mass, mass], 1)
