@@ -18,13 +18,14 @@ from gmm_nig.fitting import evidence, places, rehearsal, sample, trust, weights
 # Each constant's home and name, and a value on either side of its own.
 CONSTANTS = {
     "Voxel size, in spacings": (sample, "VOXEL_RADII", 1.3, 12),
-    "Shortlist's share of the labels": (evidence, "_SHORTLISTED", 0.95, 0.999),
+    "Shortlist's share of the labels": (evidence, "_SHORTLISTED", 0.5, 0.95),
     "Agreement among places": (weights, "AGREEMENT", 0.5, 0.95),
     "Prior places": (places, "_PRIOR_PLACES", 0.01, 2),
     "Ridge on the class weights": (weights, "_CLASS_RIDGE", 1e-5, 0.01),
     "Ridge on the feature weights": (weights, "_CORRECTION_RIDGE", 0.002, 1.5),
     "Gate's margin": (trust, "_GATE_MARGIN", 1, 15),
     "Fade's cost to a clean place": (trust, "TOLERATED", (0.005, 0.005), (0.1, 0.1)),
+    "Fade's knee, as a quantile": (trust, "BELOW_KNEE", 0.5, 1.0),
     "Strongest disturbance": (rehearsal, "_STRONGEST", 0.5, 4.5),
 }
 

@@ -21,7 +21,8 @@ from gmm_nig.tools.label_issues import LabelIssues, Region
 from gmm_nig.tools.novelty import Novelty
 
 PAGE = Path(__file__).with_name("api.md")
-FIRST = ["wrap", "replace_classifier", "load", "Handle", "Prediction", "Summary", "Report"]
+FIRST = ["wrap", "replace_classifier", "load", "Handle", "Summary", "Prediction", "Health"]
+FIRST += ["Fusion", "Report"]
 SECTION = re.compile(
     r"^(Args|Arguments|Attributes|Keys|Returns|Raises|Example):\n((?:    .*\n|\n)+)", re.M
 )
@@ -56,6 +57,7 @@ def signature(name, thing):
     node = ast.parse(source).body[0]
     if is_dataclass(thing) or hasattr(thing, "_fields"):
         fields = [part for part in node.body if isinstance(part, ast.AnnAssign)]
+        fields = [part for part in fields if not part.target.id.startswith("_")]
         rows = "".join(f"    {ast.get_source_segment(source, part)},\n" for part in fields)
         return f"{name}(\n{rows})"
     if inspect.isclass(thing):
@@ -117,7 +119,7 @@ def entry(name, thing):
         return
     last = name.split(".")[-1]
     # Users get these from a call, and never make one.
-    made = thing in (gmm_nig.Handle, gmm_nig.Summary, gmm_nig.Report)
+    made = thing in (gmm_nig.Handle, gmm_nig.Summary, gmm_nig.Report, gmm_nig.Health)
     yield f"### {name}" + ("" if made else f"\n\n```py\n{signature(last, thing)}\n```")
     yield markdown(thing)
     for member, (function, called) in members(thing).items() if inspect.isclass(thing) else ():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-README, GUIDE = ROOT / "README.md", ROOT / "docs/guide.md"
+README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -24,6 +24,7 @@ def python(*arguments, **options):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page)), str(page), "exec"), {"__name__": "docs"})
@@ -50,17 +51,19 @@ def test_every_picture_is_shown():
     assert [p.name for p in (ROOT / "docs/images").iterdir() if f"/{p.name})" not in text] == []
 
 
-def test_the_wheel_runs_the_readmes_first_example_and_the_guide(tmp_path):
+def test_the_wheel_runs_the_readme(tmp_path):
     site = tmp_path / "site"
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
-    environment = {**os.environ, "PYTHONPATH": str(site)}
-    for code in blocks(README)[0], "\n".join(blocks(GUIDE)):
-        assert "gmm_nig" in code
-        code += "\nimport gmm_nig; print(gmm_nig.__file__)"
-        output = python("-c", code, cwd=tmp_path, env=environment)
-        assert Path(output.splitlines()[-1]).is_relative_to(site)
+    # A new copy would compile the kernels again, which other tests cover.
+    environment = {**os.environ, "PYTHONPATH": str(site), "GMM_NIG_KERNELS": "0"}
+    code = "\n".join([*blocks(README), "print(gmm_nig.__file__)"])
+    output = python("-W", "error::UserWarning", "-c", code, cwd=tmp_path, env=environment)
+    assert Path(output.splitlines()[-1]).is_relative_to(site)
+    assert {p.relative_to(site) for p in site.glob("gmm_nig/**/*.py")} == {
+        p.relative_to(ROOT / "src") for p in ROOT.glob("src/gmm_nig/**/*.py")
+    }
     assert (site / "gmm_nig/py.typed").exists()
     assert (site / "gmm_nig/report/templates/report.html").exists()
 

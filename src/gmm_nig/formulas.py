@@ -28,6 +28,7 @@ WINDOWS = 3, 7, 21  # pixels
 VOXELS = 0.3, 1.0, 3.0  # as multiples of the middle one
 STAGGER = 0.0, 0.5, 0.0  # in cells, so that the voxels' faces do not coincide
 LEAST_SHIFT = 0.01  # a tenth of a class's deviation, squared
+EXTRAPOLATED = 0.1  # the slope of the fade beyond its knee
 STANDARD_ERRORS = 2.0  # by which a mean over a scan's points may differ by chance
 
 # Each weight's value before a fit. Saved states hold them in this order, so only ever append.
@@ -100,6 +101,8 @@ USUAL_DOUBT = _weight(SHARED, NEVER)
 DOUBT_DEVIATION = _weight(SHARED, 1)
 USUAL_ALARM = _weight(SHARED, 0)
 ALARM_DEVIATION = _weight(SHARED, 1)
+
+KNEE = _weight(SHARED, NEVER)  # the severity beyond which the fade is extrapolated
 
 ROW = len(CLASSWISE)
 
@@ -202,13 +205,19 @@ def gate(w, shift):
     )
 
 
-def scan_excess(w, shift, level, conflict, min_entropy, size):
-    """The scan's part of 1/β − 1."""
+def severity(w, shift, level, conflict, min_entropy, size):
+    """How far the weighted sum of the scan's statistics is above its limit."""
     chance = STANDARD_ERRORS / ops.sqrt(ops.maximum(size, 1.0))
     total = at(w, SHIFT_STRENGTH) * shift + at(w, LEVEL_STRENGTH) * (level - chance)
     total += at(w, CONFLICT_STRENGTH) * (conflict - chance)
     total += at(w, MIN_ENTROPY_STRENGTH) * (min_entropy - chance)
     return ops.maximum(total - at(w, SCAN_LIMIT), 0.0)
+
+
+def scan_excess(w, shift, level, conflict, min_entropy, size):
+    """The scan's part of 1/β − 1."""
+    own = severity(w, shift, level, conflict, min_entropy, size)
+    return own - (1.0 - EXTRAPOLATED) * ops.maximum(own - at(w, KNEE), 0.0)
 
 
 def drift(w, shift, level, size):

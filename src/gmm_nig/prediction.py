@@ -234,7 +234,7 @@ class ClassesLast(HeadPrediction):
 
 
 def with_origin(out: Prediction, origin: Origin | None) -> Prediction:
-    if not is_eager():  # a graph returns tensors alone
+    if origin is None or not is_eager():  # a graph returns tensors alone
         return out
     out = out if isinstance(out, HeadPrediction) else HeadPrediction(*out)
     out._made_by = origin

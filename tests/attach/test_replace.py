@@ -172,10 +172,11 @@ def test_a_backbone_with_no_classifier_trains():
 
 
 def test_calibrate_reaches_the_models_own_output():
-    (model, uq), (x, labels) = converted(steps=20), blobs(4000)
-    before = F.cross_entropy(model.eval()(x), labels)
-    uq.calibrate([blobs(2000), blobs(2000)], progress=False)
-    assert F.cross_entropy(model(x), labels) < before
+    (model, uq), (x, labels) = converted(steps=20), blobs(8000)
+    labels = labels.where(torch.rand(8000) < 0.7, 0)  # which the training never showed
+    before = F.cross_entropy(model.eval()(x[4000:]), labels[4000:])
+    uq.calibrate([(x[:4000], labels[:4000])], progress=False)
+    assert F.cross_entropy(model(x[4000:]), labels[4000:]) < 0.9 * before
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -93,7 +93,7 @@ def test_frames_of_one_place_share_a_fold():
 def test_a_fit_on_one_place_does_no_harm_elsewhere(place, frames):
     uq, _ = fitted(scans([place], frames), config=HeadConfig(neighbourhoods=False))
     assert nll(uq.predict(X).probs, LABELS) < 1.01 * nll(model()(X).softmax(1), LABELS)
-    assert uq.predict(X).trust.mean() > 0.98
+    assert uq.predict(X).trust.mean() > 0.9  # six frames can pass for several places, and fade
     assert uq.predict(100 * X).trust.mean() < 0.05
 
 

@@ -93,6 +93,8 @@ def test_a_scan_fades_by_the_sum_of_its_statistics_and_one_point_says_nothing_of
     w[f.SHIFT_STRENGTH : f.SCAN_LIMIT + 1] = torch.tensor([2.0, 1, 1, 1, 1])
     excess = f.scan_excess(w, 0.5, 0.6, 1.1, 0.3, torch.tensor([400.0, 1]))
     assert_close(excess, torch.tensor([1 + 0.5 + 1 + 0.2 - 1, 0]))
+    w[f.KNEE] = 0.7
+    assert f.scan_excess(w, 0.5, 0.6, 1.1, 0.3, torch.tensor(400.0)) == pytest.approx(0.7 + 0.1)
 
 
 def test_the_gate_closes_soon_after_what_was_validated():

@@ -214,8 +214,9 @@ def test_adapting_follows_a_new_place(name):
     assert name == "not calibrated" or before.drift.min() > 3
 
 
-def test_adapting_outvotes_a_model_that_is_wrong_in_the_new_place():
-    adapt(uq := BUILDS["wrap"](), [(x, (labels + 1) % C) for x, labels in SCANS[:3]])
+@pytest.mark.parametrize("scans", [1, 2, 3])
+def test_adapting_outvotes_a_model_that_is_wrong_in_the_new_place(scans):
+    adapt(uq := BUILDS["wrap"](), [(x, (labels + 1) % C) for x, labels in SCANS[:scans]])
     x, labels = blobs(2000)
     assert (uq.predict(x).labels == (labels + 1) % C).float().mean() > 0.85
 

@@ -11,7 +11,7 @@ from ..kernels.plain import readout as steps
 from ..readout import BARRED, Readout
 from . import em, evidence, trust
 from .folds import Folds
-from .places import find_places
+from .places import Places, find_places
 from .sample import Sample
 from .weights import best_share
 
@@ -64,8 +64,8 @@ def adapt(
     weights.classwise[:, f.LABEL_OFFSET] = BARRED * (1 - adapted.allowed)
     around = has_logits and readout.config.neighbourhoods and sample.has_neighbourhoods
     used = torch.tensor([has_logits, True, *[around] * f.SCALES])
-    # The parts of a single place count in full here, since that place is all that is asked about.
-    new.places = places._replace(number=len(points.units.unique()))
+    # The answer is for these places alone, so a few scans count as much as the parts of one.
+    new.places = places._replace(number=max(len(places.folds), len(Places.one().folds)))
     agreed = evidence.fit_evidence(adapted, terms, points, new, used, evidence.SHARED_PARTS)
     after = steps.normalised(terms, weights, agreed.held_out).exp()
     if not best_share([before.T, after.T], *points[1:], new.places.number):

@@ -69,7 +69,8 @@ def fit_readout(
             v[f.LABEL_OFFSET] += evidence.label_offsets(log_q, terms.model, points.weights)
 
     # What is ordinary, from points and scans.
-    trust.fit_range(w, terms.surprise[:, 0], points.weights, places.number)
+    known = float(v[f.PRESENT].sum() / readout.valid.sum())
+    trust.fit_range(w, terms.surprise[:, 0], points.weights, places.number * known)
     clean = folds.scans(sample.scans, readout)
     if has_logits:
         trust.fit_novelty(w, clean.terms, clean.rows.known == clean.rows.known.max())

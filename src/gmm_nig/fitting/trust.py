@@ -23,7 +23,8 @@ _GATE_MARGIN = 1.5  # on the largest shift of the fit's scans
 _MOST_POINT_STRENGTH = 0.4
 TOLERATED = 0.005, 0.03  # the least and most by which the fade may raise a clean place's NLL
 _COVERED = 0.9  # the share of the model's probability that the mixture's classes must have
-_RIDGE = 0.1  # on the strengths, with each statistic in its own deviations
+_RIDGE = 0.3  # on the strengths, with each statistic in its own deviations
+BELOW_KNEE = 2 / 3  # the share of the disturbed scans that are faded in full
 _BETAS = 17  # from 0 to 1, at which each scan's loss is tabulated
 _VALUES = 1 << 19  # points × classes, of the clean scans and of the disturbed ones
 _NOVELTY_SHARES = 1 / 6, 3 / 6, 1 / 6, 1 / 6  # of its four parts, each in its own deviations
@@ -31,8 +32,8 @@ _NOVELTY_MARGIN = 3.0  # deviations
 _STRENGTHS = slice(f.SHIFT_STRENGTH, f.MIN_ENTROPY_STRENGTH + 1)
 
 
-def fit_range(w: Tensor, surprise: Tensor, weights: Tensor, places: int) -> None:
-    """The range of held-out points' surprise, (N,)."""
+def fit_range(w: Tensor, surprise: Tensor, weights: Tensor, places: float) -> None:
+    """The range of held-out points' surprise, (N,), from so many places that have every class."""
     median, high, top = quantile(surprise, weights, 0.5, 0.9, 0.999)
     w[f.TYPICAL], w[f.SPREAD] = median, (high - median).clamp_min(0.1)
     w[f.FAR].clamp_(min=f.unfamiliarity(w, top + _FAR_MARGIN / places) + 2)
@@ -91,7 +92,8 @@ def fit_scan_fade(
     """The strengths and the limit, by the log loss on clean and disturbed scans.
 
     The limit then rises until the fade costs no clean place more than the evidence gained: neither
-    one of the fit's, nor on average the next, whose statistics are Student-t.
+    one of the fit's, nor on average the next, whose statistics are Student-t. Beyond most disturbed
+    scans the fade flattens, since a new place can look as unusual and yet do little harm.
 
     Args:
         clean, disturbed: Scans, their statistics, and the model's log-probabilities of their
@@ -101,8 +103,8 @@ def fit_scan_fade(
     w, places = weights.shared, clean[0].places
     # A mixture that lacks common classes mistakes a new mix of classes for a shift.
     whole = bool(steps.covered_by(clean[0].terms, weights).mean() > _COVERED)
-    dense = whole and has_density
-    wanted = torch.tensor([whole, dense, dense and has_logits, has_logits])
+    # The conflict varies too much among clean places. Only heads of format 2 weigh it.
+    wanted = torch.tensor([whole, whole and has_density, False, has_logits])
     curves = [_curves(weights, *part) for part in (clean, disturbed)]
     values = [torch.cat(part[1][:-1], 1) for part in (clean, disturbed)]
     least = w.new_full((4,), LEAST_DEVIATION[1])
@@ -134,6 +136,7 @@ def fit_scan_fade(
         limit = limit + spread[0] / 16
     w[_STRENGTHS] = strengths / deviation
     w[f.SCAN_LIMIT] = w[_STRENGTHS] @ usual + limit
+    w[f.KNEE] = (values[1] @ strengths - limit).quantile(BELOW_KNEE).relu()
 
 
 def fit_alarm(w: Tensor, accuracy: Tensor, statistics: steps.Statistics, places: Tensor) -> None:
@@ -162,7 +165,7 @@ def recentre(weights: Weights, folds: Folds, rows: Rows, readout: Readout) -> No
     # So is every scan that is nearer to the new centre than to the old.
     widest = shift.max().maximum(step.square().mean() / 4)
     w[f.VALIDATED].clamp_(min=widest if rows.model.shape[1] else f.NEVER)
-    w[f.SCAN_LIMIT] += f.scan_excess(w, widest, *found[1:]).max()
+    w[f.SCAN_LIMIT] += f.severity(w, widest, *found[1:]).max()
     w[f.USUAL_SHIFT].clamp_(min=shift.log().median())
     w[f.USUAL_LEVEL].clamp_(min=level.median())
     w[f.USUAL_SIZE] = size.median()
