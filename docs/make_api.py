@@ -23,6 +23,14 @@ from gmm_nig.tools.novelty import Novelty
 PAGE = Path(__file__).with_name("api.md")
 FIRST = ["wrap", "replace_classifier", "load", "Handle", "Summary", "Prediction", "Health"]
 FIRST += ["Fusion", "Report"]
+TYPES = """| Type in a signature | Stands for |
+|---|---|
+| `Source` | A `Handle`, or a fitted `GMMNIGHead` |
+| `Key`, `Features` | A name, a function or None |
+| `Step` | A function of `(model, batch)` that calls the model, and returns the labels or None |
+| `Groups` | A function of a batch that names its place, or that of each scan or point |
+| `Units` | The same, or `"scan"` |
+| `Disturb` | A function of a batch that returns a disturbed copy |"""
 SECTION = re.compile(
     r"^(Args|Arguments|Attributes|Keys|Returns|Raises|Example):\n((?:    .*\n|\n)+)", re.M
 )
@@ -135,6 +143,7 @@ def render():
 
     parts = ["# API", "Generated from the source by `python docs/make_api.py`."]
     parts += ["\n".join(f"- {k}: {', '.join(map(link, v))}" for k, v in chapters().items())]
+    parts.append(TYPES)
     for heading, things in chapters().items():
         parts += [f"## {heading}", *(part for pair in things.items() for part in entry(*pair))]
     return "\n\n".join(parts) + "\n"

@@ -95,6 +95,7 @@ class Prediction(NamedTuple):
         return with_origin(moved, origin)
 
     def clone(self) -> "Prediction":
+        """A copy of every field, which a guarantee still knows as its own head's."""
         return with_origin(type(self)(*_each(Tensor.clone, self)), self._origin)
 
     def cpu(self) -> "Prediction":
