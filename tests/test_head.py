@@ -306,3 +306,10 @@ def test_fit_works_in_inference_mode_and_under_autocast():
 def test_settings_are_checked():
     with pytest.raises(ValueError, match="momentum from 0 to 1, received 2"):
         HeadConfig(momentum=2)
+
+
+def test_a_softmax_checkpoint_and_offsets_are_each_told_their_remedy():
+    with pytest.raises(RuntimeError, match="replace_classifier"):
+        GMMNIGHead(D, C).load_state_dict(torch.nn.Linear(D, C).state_dict())
+    with pytest.raises(ValueError, match="offset2batch"):
+        fitted_head().predict(torch.randn(10, D), scans=torch.tensor([4, 10]))

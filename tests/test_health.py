@@ -28,6 +28,13 @@ def test_the_alarm_keeps_its_rate_on_clean_places_and_rings_on_harmed_ones(uq):
         assert health(uq, harmed).alarm.float().mean() > 0.85
 
 
+def test_a_trained_head_rings_before_any_calibration():
+    head = gmm_nig.GMMNIGHead(WIDTH, CLASSES)
+    for x, labels in scans(range(12)):
+        head.update(x, labels)
+    assert head.health(30 * X).alarm.all() and head.health(X).alarm.float().mean() < 0.1
+
+
 def test_the_expected_accuracy_is_over_real_points_and_near_the_truth(uq):
     x = X.clone()
     x[..., :16] = 0

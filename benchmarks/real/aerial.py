@@ -183,18 +183,18 @@ class AerialNet(nn.Module):
         index = torch.from_numpy(found).to(coord.device)
         offset = coord[index] - coord[:, None]
         distance = offset.norm(dim=2, keepdim=True)
-        reach = distance[:, -1:].clamp_min(0.01)
-        edges = torch.cat([offset / reach, distance / reach, (5 * offset[..., 2:]).asinh()], 2)
+        radius = distance[:, -1:].clamp_min(0.01)
+        edges = torch.cat([offset / radius, distance / radius, (5 * offset[..., 2:]).asinh()], 2)
 
         z, heights = coord[:, 2:], []
         for size in _COLUMNS:
             cell = _cells(coord[:, :2], size)
             heights += [z - _pool(z, cell, "amin"), _pool(z, cell, "amax") - z]
         heights = (5 * torch.cat(heights, 1)).asinh() / 2 - 1
-        x = self.embed(torch.cat([block["feat"], heights, reach[:, 0].log()], 1))
+        x = self.embed(torch.cat([block["feat"], heights, radius[:, 0].log()], 1))
 
         for near, far, scale in zip(self.near, self.far, (3, 8), strict=True):
-            x = far(near(x, index, edges), coord, scale * reach.median())
+            x = far(near(x, index, edges), coord, scale * radius.median())
         return self.classifier(self.fuse(x))
 
 

@@ -56,8 +56,8 @@ def fog(
     keep = early | (rng.random(len(points)) < 4 * passed)
     points, labels = points.copy(), labels.copy()
     points[:, 3] *= passed
-    reach = np.minimum(10 / distance[early], 1) * rng.uniform(0.2, 0.9, early.sum())
-    points[early, :3] *= reach[:, None]
+    share = np.minimum(10 / distance[early], 1) * rng.uniform(0.2, 0.9, early.sum())
+    points[early, :3] *= share[:, None]
     points[early, 3] = rng.uniform(0, 0.1, early.sum())
     labels[early] = label
     return points[keep], labels[keep]

@@ -480,7 +480,7 @@ def _loader(features: Any, *others: Any) -> Iterable[Any]:
         return [dict(zip(FEATURE_KEYS, (features, *others), strict=True))]
     if any(other is not None for other in others):
         raise ValueError(
-            "Expected groups, host_logits, coords, scans and mask in each batch of a loader, "
-            "received one tensor for all. Make each batch a dict with those keys."
+            "Expected any groups, host_logits, coords, scans or mask in each batch of a loader, "
+            "received one for all. Make each batch a dict, with a tensor under each key you need."
         )
     return features

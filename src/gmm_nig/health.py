@@ -12,6 +12,8 @@ from .prediction import Prediction
 from .support.internals import replaceable
 from .support.layout import Layout
 
+_USUAL_LIMIT = 3.0  # of the drift, for a head that no calibration has shown clean scans
+
 
 class Health(NamedTuple):
     """One row for each scan, (G,), over its real points.
@@ -20,7 +22,8 @@ class Health(NamedTuple):
         expected_accuracy: The mean confidence; 0 for a scan with no points.
         drift: How many deviations its features lie from those of the fit's scans.
         coverage: Its number of real points, as a share of the usual number in the fit's scans.
-        alarm: Whether it is more doubtful, or has drifted further, than clean scans do.
+        alarm: Whether it is more doubtful, or has drifted further, than clean scans do. Before a
+            calibration it has no stated rate, and rings at a drift above 3.
     """
 
     expected_accuracy: Tensor
@@ -37,7 +40,7 @@ def health(out: Prediction, layout: Layout, w: Tensor, places: int, false_alarms
     columns = torch.stack([real, real * out.confidence, real * out.drift], -1).reshape(-1, 3)
     size, confidence, drift = scan_rows(layout.total(columns), layout).unbind(1)
     accuracy, drift = confidence / size.clamp_min(1), drift / size.clamp_min(1)
-    limit = student_t_quantile(1 - false_alarms, max(places, 1))
+    limit = student_t_quantile(1 - false_alarms, places) if places else _USUAL_LIMIT
     alarm = (f.alarm_score(w, accuracy, drift, size) > limit) | (size < 1)
     return Health(
         accuracy, drift, size / w[f.USUAL_SIZE].where(w[f.USUAL_SIZE] > 0, math.nan), alarm

@@ -51,7 +51,7 @@ def test_the_summary_takes_class_names_and_says_what_it_left_off():
     uq = gmm_nig.wrap(model())
     text = str(uq.fit(batches, groups=lambda _: 1, class_names=names, progress=False))
     assert text.startswith("No clear gain") and "of 1 place" in text
-    assert "unusual scans are not faded" in text and "Not in the labels: person" in text
+    assert "unusual scans are not faded" in text and "no data for: person" in text
     assert "\nroad " in str(uq.calibrate(batches, class_names=names, progress=False))
 
 

@@ -96,7 +96,7 @@ def test_what_each_place_has_for_itself_is_not_kept():
     step, groups = lambda net, batch: (net(batch[0]), batch[1])[1], lambda batch: batch[2]
     summary = gmm_nig.wrap(model()).fit(batches, step=step, groups=groups, progress=False)
     assert summary.kept["temperature"] > 0
-    assert summary.kept["class weights"] == 0
+    assert summary.kept["class biases"] == 0
 
 
 def test_named_groups_are_believed():

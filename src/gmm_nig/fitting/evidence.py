@@ -17,7 +17,7 @@ from .weights import Agreed, Problem, Weights, agreed, fit_weights, temperature
 _VALUES, _LEAST_POINTS = 1 << 19, 4096  # points × classes in the loss
 _SHORTLISTED = 0.8  # the share of the true classes that the shortlist must hold
 _MEMORISED = 0.998  # an accuracy that held-out scans do not give
-PARTS = "temperature", "neighbourhoods", "density", "class weights", "feature weights"
+PARTS = "temperature", "neighbourhoods", "density", "class biases", "correction"
 SHARED_PARTS = 3  # the first ones, whose weights are the same for every class
 
 

@@ -41,7 +41,7 @@ class Summary:
         places: How many distinct places they show.
         kept: How much of each fitted part the places agreed on, from 0 to 1.
         notes: What is to be kept in mind.
-        unseen: The classes that the data lacks.
+        unseen: The classes that the fit lacked, or after `calibrate` the head's training.
     """
 
     scans: int
@@ -137,7 +137,8 @@ class Summary:
         if self.unseen:
             fate = "keep the model's probability" if "softmax" in rows else "are never predicted"
             lines.append(
-                f"Not in the labels: {', '.join(names[c] for c in self.unseen)}. These {fate}."
+                f"The head has no data for: {', '.join(names[c] for c in self.unseen)}. These "
+                f"{fate}, and their points are not scored here."
             )
         width = max(12, *(len(name) + 1 for name in names))
         lines += ["", " " * width + "".join(f"{title:>9}" for title in _COLUMNS.values())]
@@ -149,7 +150,7 @@ class Summary:
             lines += ["", "The labels are the model's own, so no class's recall or IoU changes."]
             shown = [OURS]
         columns = {
-            f"{n} {title}": rows[n][k]
+            f"{n} " * (len(shown) > 1) + title: rows[n][k]
             for k, title in (("recall", "recall %"), ("iou", "IoU %"))
             for n in shown
         }

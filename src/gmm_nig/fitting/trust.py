@@ -92,8 +92,8 @@ def fit_scan_fade(
     """The strengths and the limit, by the log loss on clean and disturbed scans.
 
     The limit then rises until the fade costs no clean place more than the evidence gained: neither
-    one of the fit's, nor on average the next, whose statistics are Student-t. Beyond most disturbed
-    scans the fade flattens, since a new place can look as unusual and yet do little harm.
+    one of the fit's, nor on average the next, whose statistics are Student-t. Beyond most
+    disturbed scans the fade flattens, since a new place can look as unusual and do little harm.
 
     Args:
         clean, disturbed: Scans, their statistics, and the model's log-probabilities of their

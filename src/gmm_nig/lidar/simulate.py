@@ -11,7 +11,7 @@ from gmm_nig.lidar.datasets import SEMANTICKITTI
 __all__ = ["simulate_scan", "write_simulated"]
 
 _GROUND = -1.73  # the sensor's height, as on the KITTI car
-_REACH = 70.0
+_MOST_RANGE = 70.0
 _RAW_ID = {category.name: category.raw_ids[0] for category in SEMANTICKITTI.categories}
 _INTENSITY = {
     "road": 0.2, "sidewalk": 0.27, "terrain": 0.33, "building": 0.28, "fence": 0.3, "car": 0.15,
@@ -52,16 +52,16 @@ def simulate_scan(rng: np.random.Generator, columns: int = 1024) -> tuple[np.nda
     shade = {name: gain * rng.normal(mean, 0.05) for name, mean in _INTENSITY.items()}
     kerbs, pavement = rng.uniform(2.5, 7, 2), rng.uniform(1.5, 3.5)
     rays = directions(rng.normal(0, 0.15))
-    distance = np.full(rays.shape[1], _REACH)
+    distance = np.full(rays.shape[1], _MOST_RANGE)
     raw, intensity = np.zeros(len(distance), "<u4"), np.zeros(len(distance))
     for solid in _street(rng, kerbs, pavement):
-        reach = _intersect(rays, solid)
-        hit = np.flatnonzero(reach < distance)
+        depth = _intersect(rays, solid)
+        hit = np.flatnonzero(depth < distance)
         roughness = {"vegetation": 0.2, "terrain": 0.04}.get(solid.name, 0.0)
-        distance[hit] = reach[hit] + rng.exponential(roughness, len(hit))
+        distance[hit] = depth[hit] + rng.exponential(roughness, len(hit))
         raw[hit], intensity[hit] = _RAW_ID[solid.name], rng.normal(shade[solid.name], 0.03)
 
-    seen = (raw > 0) & (rng.random(len(raw)) > 0.02 + 0.1 * distance / _REACH)
+    seen = (raw > 0) & (rng.random(len(raw)) > 0.02 + 0.1 * distance / _MOST_RANGE)
     xyz = directions(0) * rng.normal(distance, 0.02)
     points = np.vstack([xyz, rng.normal(intensity, 0.06).clip(0, 0.99)])
     return points.T[seen].astype("<f4"), raw[seen]
@@ -70,11 +70,13 @@ def simulate_scan(rng: np.random.Generator, columns: int = 1024) -> tuple[np.nda
 def _street(rng: np.random.Generator, kerbs: np.ndarray, pavement: float) -> Iterator[_Solid]:
     """A road along x, with a pavement, a verge and a row of plots on either side."""
     between = rng.uniform
-    yield _Solid("road", (0, 0, -1), (_REACH, _REACH, 1))
+    yield _Solid("road", (0, 0, -1), (_MOST_RANGE, _MOST_RANGE, 1))
     for side, kerb in zip((1, -1), kerbs, strict=True):
         verge = kerb + pavement
-        yield _Solid("sidewalk", (0, side * (kerb + 40), 0), (_REACH, 40, between(0.03, 0.14)))
-        yield _Solid("terrain", (0, side * (verge + 40), 0), (_REACH, 40, between(0.14, 0.2)))
+        yield _Solid(
+            "sidewalk", (0, side * (kerb + 40), 0), (_MOST_RANGE, 40, between(0.03, 0.14))
+        )
+        yield _Solid("terrain", (0, side * (verge + 40), 0), (_MOST_RANGE, 40, between(0.14, 0.2)))
         for x in np.arange(-48, 49, 12) + between(-3, 3, 9):
             depth, height = between(3, 6), between(1.5, 5)
             if rng.random() < 0.7:

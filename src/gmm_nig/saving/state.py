@@ -159,6 +159,11 @@ class HeadState(FixedPrecision):
         given = {key.removeprefix(prefix): saved[key] for key in keys}
         if not given:
             return
+        if "weight" in given:
+            raise RuntimeError(
+                f"Expected a head's state, received a layer's {prefix}weight. To start from a "
+                "softmax checkpoint, keep that layer and call gmm_nig.replace_classifier(model)."
+            )
         # A state may have gained classes, or be from before the head did.
         classes, gained = migration.class_counts(given)
         added = gained if classes - gained == self.linear.outputs else 0

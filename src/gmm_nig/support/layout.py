@@ -85,8 +85,9 @@ class Layout(NamedTuple):
         if ids.shape == (self.num_scans,):
             return self.spread(ids)
         raise ValueError(
-            f"Expected {name} of shape {tuple(self.shape)}, or one for each of {self.num_scans} "
-            f"scans, received {tuple(ids.shape)}. Give each of the classifier's points one."
+            f"Expected {name} of shape {tuple(self.shape)}, or ({self.num_scans},) for the scans, "
+            f"received {tuple(ids.shape)}. Give each of the classifier's points one. From "
+            "Pointcept's offset, that is offset2batch(offset)."
         )
 
     def scan_ids(self, device: torch.device) -> Tensor:
