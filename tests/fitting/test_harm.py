@@ -8,6 +8,7 @@ from worlds import CLASSES, joined, model, nll, scan, scans
 
 import gmm_nig
 from gmm_nig import HeadConfig
+from gmm_nig.fitting.evidence import label_offsets
 from gmm_nig.fitting.places import mean_interval
 from gmm_nig.fitting.weights import best_share
 
@@ -123,3 +124,10 @@ def test_the_same_evidence_from_more_places_moves_further():
     candidates = [torch.tensor([[1 - p], [p]]).expand(2, 1600) for p in (0.5, 0.4, 0.3, 0.2, 0.1)]
     best = [best_share(candidates, labels.long(), torch.ones(1600), units, n) for n in (1, 4, 99)]
     assert best[0] < best[1] < best[2] == 4
+
+
+def test_a_class_that_the_model_never_predicted_in_the_fit_gets_no_offset():
+    model = (torch.randn(2000, 4) + torch.tensor([0, 0, 0, -9.0])).log_softmax(1)
+    log_q = (model + torch.tensor([1.0, 0, 0, 8])).log_softmax(1)
+    offsets = label_offsets(log_q, model, torch.ones(2000))
+    assert offsets[3] == 0 and (offsets[1] - offsets[0]).item() == pytest.approx(1, abs=0.15)

@@ -16,6 +16,7 @@ from .weights import Agreed, Problem, Weights, agreed, fit_weights, temperature
 
 _VALUES, _LEAST_POINTS = 1 << 19, 4096  # points × classes in the loss
 _SHORTLISTED = 0.8  # the share of the true classes that the shortlist must hold
+_PRIOR_POINTS = 10  # that say a class's label needs no offset
 _MEMORISED = 0.998  # an accuracy that held-out scans do not give
 PARTS = "temperature", "neighbourhoods", "density", "class biases", "correction"
 SHARED_PARTS = 3  # the first ones, whose weights are the same for every class
@@ -137,14 +138,17 @@ def label_offsets(log_q: Tensor, model: Tensor, weights: Tensor) -> Tensor:
     """τ, (C,), with which argmax(log q + τ) gives each class as many points as the model does.
 
     These are Sinkhorn's column scalings, as the regularisation falls towards a hard assignment.
+    A class that the model gave few points says little, so its offset is shrunk to the mean.
     """
     classes, offsets = log_q.shape[1], torch.zeros_like(log_q[:1].T)
     least, scores = weights.sum() / len(weights), log_q.T.contiguous()  # steadies rare classes
-    wanted = model.argmax(1).bincount(weights, classes).float() + least
+    own = model.argmax(1)
+    wanted, points = own.bincount(weights, classes).float() + least, own.bincount(None, classes)
     for epsilon in torch.logspace(0, -1.3, 60).tolist():
         got = ((scores + offsets) / epsilon).softmax(0) @ weights + least
         offsets += epsilon * (wanted / got).log()[:, None]
-    return offsets[:, 0]
+    centred = offsets[:, 0] - offsets[own, 0] @ weights / weights.sum()
+    return centred * points / (points + _PRIOR_POINTS)
 
 
 def check_model(points: Targets) -> tuple[list[str], bool]:
