@@ -17,7 +17,7 @@ $(EXAMPLES): $(VENV)/ready
 
 $(VENV)/ready: requirements.txt $(ROOT)/pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q --no-compile -r requirements.txt -e $(ROOT)
+	$(VENV)/bin/pip install -q --no-compile -r requirements.txt -e "$(ROOT)[lidar]"
 	touch $@
 
 clean:

@@ -142,7 +142,7 @@ def test_torchvision_env_smp(decoder, classes):
     assert found(build(classes=classes)) == "segmentation_head.0"
     two_tasks = build(classes=classes, aux_params={"classes": 4})
     assert listed(two_tasks) == ["segmentation_head.0", "classification_head.3"]
-    assert listed(build(classes=1), match="two channels") == ["segmentation_head.0"]
+    assert found(build(classes=1)) == "segmentation_head.0"
 
 
 @pytest.mark.parametrize("classes", [21, 256])
