@@ -129,9 +129,14 @@ def test_tf32_is_off_for_the_comparison_and_on_again_after_it(tmp_path, request)
     assert seen == {"ieee"} and {owner.fp32_precision for owner in owners} == {"tf32"}
 
 
-def test_hashing_groups_as_sorting_does():
-    cells = torch.randint(40, (200_000, 3))
-    for keys in cells @ torch.tensor([2**32, 2**16, 1]), torch.randperm(200_000) << 18:
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+@pytest.mark.parametrize(
+    "box", [(1, 40, 40, 40), (1, 35, 7, 821), (2, 300, 1, 400), (9, 1, 663, 45)]
+)
+def test_hashing_groups_as_sorting_does(box):
+    """On scans × cells, walls among them, and on scattered keys."""
+    cells = torch.cartesian_prod(*map(torch.arange, box)) @ 2 ** torch.tensor([48, 32, 16, 0])
+    for keys in cells.repeat(2), torch.randperm(200_000) << 18:
         names = torch.jit.trace(group, keys[:5], check_trace=False)(keys)
         assert torch.equal(keys[names], keys) and len(names.unique()) == len(keys.unique())
 

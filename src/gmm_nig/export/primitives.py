@@ -20,7 +20,8 @@ from ..support.internals import EXPORTED
 from ..support.layout import Layout
 from .rules import ONE, ZERO
 
-_HASHES = [(2**31 - below, 48_271 * below + 1_103_515_245) for below in (1, 19, 61, 69, 85)]
+# Far from any power of two, near which the keys of a wall's voxels would share remainders.
+_PRIMES = 1_239_561_203, 1_327_217_909, 1_572_067_153, 1_779_033_713, 1_967_021_141
 _FACTORS, _FAR = 4, 2.0**15  # factors under one logarithm, and the |t| at which they fit float32
 _HEAVY_TAILS = 50  # the exponent up to which `formulas.scaled_factor` is exact enough
 _TILES = 32  # of a traced graph's points, so that a runtime's tensors stay in its cache
@@ -65,13 +66,12 @@ def whiten(x: Tensor, center: Tensor, matrix: Tensor) -> Tensor:
 def group(keys: Tensor) -> Tensor:
     """By hashing. In each round one key wins each slot and names its equals; the rest try again.
 
-    The share that is left is squared each time: with a million keys, any are left in fewer than
-    one call of 10⁹.
+    The share that is left is about squared each time, so none is left of a million keys.
     """
     names = own = torch.arange(keys.shape[0], device=keys.device)
-    slots, waiting = 2 * keys.shape[0] + 4099, torch.ones_like(own)
-    for prime, factor in _HASHES:
-        slot = (keys % prime * factor % prime % slots + 1) * waiting
+    slots, waiting = 4 * keys.shape[0] + 4099, torch.ones_like(own)
+    for prime in _PRIMES:
+        slot = (keys % prime % slots + 1) * waiting
         winner = own.new_zeros(slots + 1).scatter(0, slot, own).gather(0, slot)
         found = waiting * (keys.gather(0, winner) == keys)
         names, waiting = names + found * (winner - own), waiting - found
