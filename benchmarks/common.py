@@ -18,7 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back, only to fault them in again at the next call.
 
-    Otherwise a model's time depends on what the process allocated before, by a factor of two.
+    Otherwise a model's time depends on what the process allocated before, by up to a third.
     """
     trim_threshold, mmap_max = -1, -4
     if platform.libc_ver()[0] == "glibc":
