@@ -26,6 +26,7 @@ CONSTANTS = {
     "Gate's margin": (trust, "_GATE_MARGIN", 1, 15),
     "Fade's cost to a clean place": (trust, "TOLERATED", (0.005, 0.005), (0.1, 0.1)),
     "Fade's knee, as a quantile": (trust, "BELOW_KNEE", 0.5, 1.0),
+    "Weight of a scan's own classes": (trust, "MIX_WEIGHT", 0, 3),
     "Strongest disturbance": (rehearsal, "_STRONGEST", 0.5, 4.5),
 }
 

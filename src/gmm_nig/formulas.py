@@ -62,7 +62,6 @@ VALID = _weight(CLASSWISE, 1)  # gets a probability
 PRESENT = _weight(CLASSWISE, 0)  # is valid and has statistics
 FREQUENCY = _weight(CLASSWISE, 1)
 PRIOR = _weight(CLASSWISE, 0)  # the frequency, normalised over the valid classes
-LOG_PRIOR = _weight(CLASSWISE, 0)
 
 # The fade.
 TYPICAL = _weight(SHARED, 1.4)  # the median surprise
@@ -103,6 +102,7 @@ USUAL_ALARM = _weight(SHARED, 0)
 ALARM_DEVIATION = _weight(SHARED, 1)
 
 KNEE = _weight(SHARED, NEVER)  # the severity beyond which the fade is extrapolated
+MIX_WEIGHT = _weight(SHARED, 0)  # of a trusted scan's own mix of classes, in its prior
 
 ROW = len(CLASSWISE)
 
@@ -293,9 +293,19 @@ def fade(w, surprise, covered, excess):
     return beta, lost, (1.0 - lost) * beta
 
 
-def faded_logit(v, beta, log_q):
-    """log of π·(q/π)^β."""
-    return at(v, LOG_PRIOR) + beta * (log_q - at(v, LOG_PRIOR))
+def scan_prior(w, v, excess, mix):
+    """log π′ = log(π + β²·mix), with the scan's β and its mean of exp(h) over near points.
+
+    π alone would pull a forest towards the classes of the fit's towns. The scan's own mix weighs
+    as its trust squared, as a view does in `Fusion`.
+    """
+    weight = at(w, MIX_WEIGHT) / ((1.0 + excess) * (1.0 + excess))
+    return ops.log(ops.maximum(at(v, PRIOR) + weight * mix, 1e-37))
+
+
+def faded_logit(beta, log_prior, log_q):
+    """log of π′·(q/π′)^β."""
+    return log_prior + beta * (log_q - log_prior)
 
 
 def probability(v, lost, faded):

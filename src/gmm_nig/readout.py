@@ -87,7 +87,6 @@ class Readout(FixedPrecision):
         v[f.VALID] = self.allowed if trained else v[f.PRESENT]
         prior = v[f.FREQUENCY] * v[f.VALID]
         v[f.PRIOR] = prior / prior.sum().clamp_min(1e-30)
-        v[f.LOG_PRIOR] = v[f.PRIOR].log().clamp_min(f.LOG_FLOOR)
 
 
 class LinearTerm(FixedPrecision):

@@ -71,6 +71,15 @@ def test_the_fade_goes_to_the_prior_and_not_to_the_uniform(surprise, excess, pro
     assert_close(got, (torch.tensor([probs]), trust * ONE.view(1, 1)))
 
 
+@pytest.mark.parametrize(("excess", "prior"), [(1, [0.45, 0.8]), (9, [0.21, 0.8])])
+def test_a_scan_fades_to_its_own_classes_as_far_as_it_is_trusted(excess, prior):
+    weights, w, _ = unfitted(ignored=2, frequency=[1.0, 4, 1])
+    w[f.MIX_WEIGHT], q, beta = 1, torch.tensor([[0.8, 0.2, 1e-30]]), 1 / (1 + excess)
+    got = steps.faded(point(surprise=-99), weights, q.log(), excess * ONE, torch.eye(3)[:1])[0]
+    want = torch.tensor([[*prior, 0]]) ** (1 - beta) * q**beta
+    assert_close(got, want / want.sum())
+
+
 def test_the_shift_follows_the_classes_and_not_their_mix():
     weights, w, _ = unfitted((True, True))
     weights.means[1, 0] = 8

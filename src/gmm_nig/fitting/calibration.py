@@ -101,16 +101,17 @@ def fit_readout(
         sampled = clean.rows.scans.unique()
         scans = torch.searchsorted(sampled, points.rows.scans).clamp_max(len(sampled) - 1)
         own = steps.Statistics._make(column[scans] for column in statistics)
-        summary._held_out = _held_out(weights, terms, points, own, agreed, has_model)
+        mix = clean.sums.mix[scans]
+        summary._held_out = _held_out(weights, terms, points, own, mix, agreed, has_model)
     return summary
 
 
 def _answer(
-    weights: Weights, terms: steps.Terms, log_q: Tensor, statistics: steps.Statistics
+    weights: Weights, terms: steps.Terms, log_q: Tensor, statistics: steps.Statistics, mix: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The probabilities and labels of points, given the statistics of each one's scan."""
+    """The probabilities and labels of points, given each one's scan's statistics and mix."""
     w, v = steps.unpacked(weights)
-    probs = steps.faded(terms, weights, log_q, f.scan_excess(w, *statistics))[0]
+    probs = steps.faded(terms, weights, log_q, f.scan_excess(w, *statistics), mix)[0]
     return probs, f.preference(w, v, terms.logits, log_q).argmax(1)
 
 
@@ -118,7 +119,7 @@ def _expected_accuracy(weights: Weights, scans: Scans, statistics: steps.Statist
     """Each scan's mean confidence, (G, 1)."""
     own = steps.Statistics._make(map(scans.layout.spread, statistics))
     log_q = steps.evidence(scans.terms, weights, f.gate(weights.shared, own.shift))
-    probs, labels = _answer(weights, scans.terms, log_q, own)
+    probs, labels = _answer(weights, scans.terms, log_q, own, scans.layout.spread(scans.sums.mix))
     confidence = probs.gather(1, labels[:, None])
     return scans.layout.total(confidence) / scans.layout.total(torch.ones_like(confidence))
 
@@ -128,6 +129,7 @@ def _held_out(
     terms: steps.Terms,
     points: Targets,
     statistics: steps.Statistics,
+    mix: Tensor,
     agreed: Agreed | None,
     has_model: bool,
 ) -> HeldOut:
@@ -140,6 +142,6 @@ def _held_out(
     if has_model:
         answers["softmax"] = terms.model.softmax(1), terms.model.argmax(1)
         answers["temperature"] = tempered.softmax(1), terms.model.argmax(1)
-    answers[OURS] = _answer(weights, terms, log_q, statistics)
+    answers[OURS] = _answer(weights, terms, log_q, statistics, mix)
     answers = {name: (probs[known], labels[known]) for name, (probs, labels) in answers.items()}
     return HeldOut(points.labels[known], points.weights[known], points.units[known], answers)

@@ -89,9 +89,9 @@ class Folds:
         terms, folds = self.terms(rows, self.fold(rows.groups), readout), self.fold(groups)
         each = [steps.scan_sums(terms, weights._replace(means=m), layout) for m in self.means]
         residual = torch.stack([sums.residual for sums in each])[folds, torch.arange(len(folds))]
-        _, near, *totals = each[0]
+        _, mix, near, *totals = each[0]
         whole = sizes[:, None] / each[0].size
-        sums = steps.Sums(residual, near, *(total * whole for total in totals))
+        sums = steps.Sums(residual, mix, near, *(total * whole for total in totals))
         return Scans(
             rows, terms, layout, sums, self.places.unit(groups) * (self.places.number > 1), folds
         )

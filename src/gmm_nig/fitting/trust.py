@@ -25,6 +25,7 @@ TOLERATED = 0.005, 0.03  # the least and most by which the fade may raise a clea
 _COVERED = 0.9  # the share of the model's probability that the mixture's classes must have
 _RIDGE = 0.3  # on the strengths, with each statistic in its own deviations
 BELOW_KNEE = 2 / 3  # the share of the disturbed scans that are faded in full
+MIX_WEIGHT = 1.0  # a trusted scan's own mix of classes counts as much as the fit's
 _BETAS = 17  # from 0 to 1, at which each scan's loss is tabulated
 _VALUES = 1 << 19  # points × classes, of the clean scans and of the disturbed ones
 _NOVELTY_SHARES = 1 / 6, 3 / 6, 1 / 6, 1 / 6  # of its four parts, each in its own deviations
@@ -52,7 +53,7 @@ def fit_novelty(w: Tensor, terms: steps.Terms, ordinary: Tensor) -> None:
 
 def fit_reference(weights: Weights, folds: Folds, clean: Scans) -> steps.Statistics:
     """The usual scan. Returns the statistics of the fit's own, each held out."""
-    w, (residual, near, *_) = weights.shared, clean.sums
+    w, (residual, _, near, *_) = weights.shared, clean.sums
     weights.residual.copy_(near.T[0] @ residual / near.sum().clamp_min(1))
     others = (clean.folds[:, None] != clean.folds) * near.T
     total = others.sum(1, keepdim=True)
@@ -101,6 +102,7 @@ def fit_scan_fade(
         gain: The share by which the evidence lowered the held-out NLL.
     """
     w, places = weights.shared, clean[0].places
+    w[f.MIX_WEIGHT] = MIX_WEIGHT
     # A mixture that lacks common classes mistakes a new mix of classes for a shift.
     whole = bool(steps.covered_by(clean[0].terms, weights).mean() > _COVERED)
     # The conflict varies too much among clean places. Only heads of format 2 weigh it.
@@ -184,9 +186,9 @@ def _curves(
     target = F.one_hot(rows.labels[index], classes).float()
     if undisturbed.shape[1]:
         target = target.where(rows.known[index, None] > 0, undisturbed[index].float().exp())
-    sums = []
+    sums, mix = [], scans.sums.mix[ids]
     for beta in torch.linspace(1e-3, 1, _BETAS):
-        probs = steps.faded(terms, weights, log_q, 1 / beta - 1)[0]
+        probs = steps.faded(terms, weights, log_q, 1 / beta - 1, mix)[0]
         sums.append(ids.bincount(-(target * (probs + 1e-5).log()).sum(1), count))
     return (torch.stack(sums, 1) / ids.bincount(minlength=count).clamp_min(1)[:, None]).float()
 

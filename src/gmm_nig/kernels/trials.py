@@ -77,7 +77,6 @@ def busy_weights(classes: int, width: int, draw: Callable[..., Tensor]) -> Weigh
     v[f.VALID].fill_(1)
     v[f.PRESENT].fill_(1)
     v[f.PRIOR] /= v[f.PRIOR].sum()
-    v[f.LOG_PRIOR] = v[f.PRIOR].log()
     correction, means = draw(2, classes, width) / 10
     return Weights(w, v.T.contiguous(), correction, draw(width) / 3, means)
 

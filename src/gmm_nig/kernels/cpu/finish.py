@@ -25,13 +25,14 @@ from .neighbourhoods import scan_of
 from .passes import SPAN
 from .tiles import NOTHING, extent, fetch, gather, multiply, transfer
 
-# The rows of a tile's state. The first five are the prediction's.
+# The rows of a tile's state. The first five are the prediction's, and those from _SHARE on are
+# its scan's: the `verdict`, and then log π′ of each class.
 _CONFIDENCE, _ENTROPY, _NOVELTY, _TRUST, _DRIFT = range(5)
-_SHARE, _EXCESS, _LABEL, _LIVE, _SURPRISE, STATE = range(5, 11)
+_LABEL, _LIVE, _SURPRISE, _SHARE, _EXCESS, _SCAN_DRIFT, STATE = range(5, 12)
 
 
 def judge(counter: Any, _: Any, weights: Any, plan: Any, sums: Any, out: Any) -> None:
-    """Each scan's `formulas.verdict`, (G, 3)."""
+    """Each scan's `formulas.verdict`, and then its `formulas.scan_prior`: (G, 3 + C)."""
     classes, dims = weights.means.shape
     while True:
         scan = claim(counter, 1)
@@ -49,6 +50,10 @@ def judge(counter: Any, _: Any, weights: Any, plan: Any, sums: Any, out: Any) ->
         )
         for column in range(3):
             out[scan, column] = across(verdict[column]) / LANES
+        for c in range(classes):
+            mix = splat(total[dims + c] / max(size, 1.0))
+            prior = f.scan_prior(weights.shared, weights.classwise[c], verdict[1], mix)
+            out[scan, 3 + c] = across(prior) / LANES
 
 
 @step
@@ -155,7 +160,7 @@ def _fade(tiles: Any, weights: Any, plan: Any, upcoming: Any) -> None:
         )
         preference = f.preference(w, v, load(tiles.logits, c), log_q)
         label, best = where(preference > best, c, label), maximum(preference, best)
-        store(evidence, c, f.faded_logit(v, beta, log_q))
+        store(evidence, c, f.faded_logit(beta, load(state, STATE + c), log_q))
     if plan.incomplete or some(beta < 1.0):  # Otherwise the exponentials are the same again.
         total = _exponentials(evidence, plan.valid, probs, NOTHING[0])[1]
     label = where(live > 0.0, label, plan.first_valid)
@@ -195,10 +200,11 @@ def finish(
         for start in range(first, min(first + SPAN, len(labels)), LANES):
             record, count = records[start // LANES], min(LANES, len(labels) - start)
             live, scan = load_at(real, start), one_scan(scans, start, count)
-            for column, row in enumerate((_SHARE, _EXCESS, _DRIFT)):
-                store(state, row, judged[max(scan, 0), column])
+            for column in range(judged.shape[1]):
+                store(state, _SHARE + column, judged[max(scan, 0), column])
                 for lane in range(count if scan < 0 else 0):
-                    state[row, lane] = judged[scan_of(scans, start + lane), column]
+                    state[_SHARE + column, lane] = judged[scan_of(scans, start + lane), column]
+            store(state, _DRIFT, load(state, _SCAN_DRIFT))
             surprise = f.surprise_of(load(record, TOP), len(weights.residual))
             store(state, _LIVE, live)
             store(state, _SURPRISE, where(live > 0.0, surprise, 0.0))

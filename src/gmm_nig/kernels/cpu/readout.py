@@ -88,13 +88,13 @@ def predict(
         return _MeasureTiles._make([*tiles, *spans, *numbers, total])
 
     def second_tiles() -> _FinishTiles:
-        tiles = allocate(classes, classes, classes, classes, width, STATE)
+        tiles = allocate(classes, classes, classes, classes, width, STATE + classes)
         return _FinishTiles._make([*tiles, np.empty(LANES, np.int64)])
 
     known = weights, plan
     inputs = x, given, scans, real
     run(measure, count, first_tiles, model, *known, *inputs, probs, values, (records,))
-    judged = np.empty((layout.num_scans, 3), np.float32)
+    judged = np.empty((layout.num_scans, 3 + classes), np.float32)
     run(judge, len(judged), int, weights, plan, sum(sums[1:], sums[0]), judged)
     around = values, np.empty((0, 0), np.int64)
     if len(values):

@@ -22,8 +22,8 @@ from .tiles import (
 
 
 @triton.jit
-def judge(sums, judged, shared, means, residual, D: tl.constexpr, C: tl.constexpr):
-    """Each scan's `formulas.verdict`, (G, 3), from a program of its own."""
+def judge(sums, judged, shared, classwise, means, residual, D: tl.constexpr, C: tl.constexpr):
+    """Each scan's `formulas.verdict`, and then its `formulas.scan_prior`: (G, 3 + C)."""
     scan = tl.program_id(0).to(tl.int64)
     sums += scan * (D + C + SUMS)
     near, squares = tl.load(sums + D + C).to(tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -43,9 +43,16 @@ def judge(sums, judged, shared, means, residual, D: tl.constexpr, C: tl.constexp
     share, excess, drift = f.verdict(
         shared, tl.sum(squares) / D, near, level, conflict, min_entropy, size
     )
-    tl.store(judged + 3 * scan, share)
-    tl.store(judged + 3 * scan + 1, excess)
-    tl.store(judged + 3 * scan + 2, drift)
+    judged += scan * (3 + C)
+    tl.store(judged, share)
+    tl.store(judged + 1, excess)
+    tl.store(judged + 2, drift)
+    for first in range(0, C, ROWS):
+        c = first + tl.arange(0, ROWS)
+        own = c[:, None] < C
+        mix = tl.load(sums + D + c[:, None], own, 0.0).to(tl.float32) / tl.maximum(size, 1.0)
+        prior = f.scan_prior(shared, class_weights(classwise, c, C), excess, mix)
+        tl.store(judged + 3 + c[:, None], prior, own)
 
 
 @triton.jit
@@ -101,7 +108,7 @@ def finish(
         )
         largest = tl.load(records + 2 * down + n, inside, 0.0)
         log_total = tl.load(records + 3 * down + n, inside, 0.0)
-        verdict = judged + 3 * scan_of(scans, n, inside, run, num_scans)
+        verdict = judged + (3 + C) * scan_of(scans, n, inside, run, num_scans)
         share, surprise = tl.load(verdict)[None, :], f.surprise_of(best, D)
 
         top, total, covered, mixing, contrast = lowest, zero, zero, zero, zero
@@ -151,7 +158,7 @@ def finish(
             )
             high, place = tl.max(preference, 0, return_indices=True)
             label, leader = tl.where(high > leader, first + place, label), tl.maximum(high, leader)
-            faded = f.faded_logit(v, beta[None, :], log_q)
+            faded = f.faded_logit(beta[None, :], read(verdict + 3, 1, c, C, inside), log_q)
             tl.debug_barrier()
             tl.store(rows(kept, c), faded)
             peak, weight = _sum_exp(peak, weight, faded, valid)

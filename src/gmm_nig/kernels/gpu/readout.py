@@ -55,7 +55,7 @@ def _predict(
         "records": probs.new_empty(HEADER.value + classes, count),
         "values": probs.new_empty(count, classes + 2) if surrounded else None,
         "sums": probs.new_zeros(layout.num_scans, dims + classes + SUMS, dtype=torch.float64),
-        "judged": probs.new_empty(layout.num_scans, 3),
+        "judged": probs.new_empty(layout.num_scans, 3 + classes),
         "CLASSES": 1 << (classes - 1).bit_length(),
         "SHORT": short,
         "SPARSE": sparse,

@@ -59,9 +59,15 @@ class Statistics(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Over each of G scans: the mean residual, (G, D), and what `formulas.statistics` takes."""
+    """Over each of G scans. What `formulas.statistics` takes is (G, 1).
+
+    Attributes:
+        residual: The mean of z − Σ_c exp(h)·μ_c, (G, D).
+        mix: The mean of exp(h), to which far points and absent classes add nothing, (G, C).
+    """
 
     residual: Tensor
+    mix: Tensor
     near: Tensor
     level: Tensor
     conflict: Tensor
@@ -70,7 +76,7 @@ class Sums(NamedTuple):
 
     def statistics(self, w: Any, usual: Tensor) -> Statistics:
         """With the shift measured from the `usual` residual."""
-        residual, *sums = self
+        residual, _, *sums = self
         square = (residual - usual).square().mean(1, keepdim=True)
         return Statistics(*f.statistics(w, square, *sums), self.size)  # type: ignore[call-arg]
 
@@ -82,10 +88,11 @@ def predict(
     layout, (w, v) = observed.layout, unpacked(weights)
     with full_precision(observed.features):
         terms = terms_of(observed, mixture, weights, shortlist, density)
-        scans = scan_sums(terms, weights, layout).statistics(w, weights.residual)
+        sums = scan_sums(terms, weights, layout)
+        scans = sums.statistics(w, weights.residual)
         log_q = evidence(terms, weights, layout.spread(f.gate(w, scans.shift)))
-        excess = layout.spread(f.scan_excess(w, *scans))
-        probs, trust = faded(terms, weights, log_q, excess)
+        excess = f.scan_excess(w, *scans)
+        probs, trust = faded(terms, weights, log_q, excess, sums.mix, layout.spread)
         novelty = f.novelty(w, *novelty_parts(terms))
     real, valid = terms.real[:, None], mask_of(weights, f.VALID)
     uniform = valid.to(probs) / valid.sum()
@@ -214,10 +221,9 @@ def scan_sums(terms: Terms, weights: Weights, layout: Layout) -> Sums:
     min_entropy = -terms.model.amax(1, keepdim=True)
     columns = torch.cat([near * covered, level, conflict, min_entropy, torch.ones_like(level)], 1)
     count, *sums = layout.total(columns.where(real, 0)).split(1, 1)
-    means = weights.means * weights.classwise[:, f.PRESENT, None]
-    total = weighted_total(layout, terms.z, near * covered)
-    total = total - weighted_total(layout, probs, near) @ means.to(probs)
-    return Sums(total / count.clamp_min(1), count, *sums)
+    mix = weighted_total(layout, probs, near) * weights.classwise[:, f.PRESENT]
+    total = weighted_total(layout, terms.z, near * covered) - mix @ weights.means.to(probs)
+    return Sums(total / count.clamp_min(1), mix / sums[-1].clamp_min(1), count, *sums)
 
 
 @replaceable
@@ -251,11 +257,24 @@ def normalised(terms: Terms, weights: Weights, logit: Tensor) -> Tensor:
     return f.log_evidence(unpacked(weights)[1], logit, normaliser, log_covered, terms.model)
 
 
-def faded(terms: Terms, weights: Weights, log_q: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
-    """p, (N, C), and the trust, (N, 1), given each point's `formulas.scan_excess`."""
+def faded(
+    terms: Terms,
+    weights: Weights,
+    log_q: Tensor,
+    excess: Tensor,
+    mix: Tensor | float = 0.0,
+    spread: Callable[[Tensor], Tensor] = lambda values: values,
+) -> tuple[Tensor, Tensor]:
+    """p, (N, C), and the trust, (N, 1).
+
+    Args:
+        excess, mix: What `formulas.scan_prior` takes, for each point, or else for each scan.
+        spread: In that case, gives each point its scan's value.
+    """
     w, v = unpacked(weights)
-    beta, lost, trust = f.fade(w, terms.surprise, covered_by(terms, weights), excess)
-    logit = f.faded_logit(v, beta, log_q).where(mask_of(weights, f.VALID), -math.inf)
+    beta, lost, trust = f.fade(w, terms.surprise, covered_by(terms, weights), spread(excess))
+    log_prior = spread(f.scan_prior(w, v, excess, mix))
+    logit = f.faded_logit(beta, log_prior, log_q).where(mask_of(weights, f.VALID), -math.inf)
     return f.probability(v, lost, logit.softmax(1)), trust
 
 
