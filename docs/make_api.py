@@ -28,8 +28,7 @@ TYPES = """| Type in a signature | Stands for |
 | `Source` | A `Handle`, or a fitted `GMMNIGHead` |
 | `Key`, `Features` | A name, a function or None |
 | `Step` | A function of `(model, batch)` that calls the model, and returns the labels or None |
-| `Groups` | A function of a batch that names its place, or that of each scan or point |
-| `Units` | The same, or `"scan"` |
+| `Groups` | A function of a batch that names its place, or each scan's or point's; or `"scan"` |
 | `Disturb` | A function of a batch that returns a disturbed copy |"""
 SECTION = re.compile(
     r"^(Args|Arguments|Attributes|Keys|Returns|Raises|Example):\n((?:    .*\n|\n)+)", re.M

@@ -7,7 +7,7 @@ from torch import nn
 from worlds import CLASSES, joined, model, nll, scan, scans
 
 import gmm_nig
-from gmm_nig import HeadConfig
+from gmm_nig import HeadConfig, formulas
 from gmm_nig.fitting.evidence import label_offsets
 from gmm_nig.fitting.places import mean_interval
 from gmm_nig.fitting.weights import best_share
@@ -106,6 +106,17 @@ def test_named_groups_are_believed():
     assert summary.places == 12 and "of 12 places" in summary.verdict
 
 
+def test_each_scan_can_be_named_a_place():
+    frames = scans(range(2), 6)
+    assert fitted(frames, groups="scan")[1].places == 12 > fitted(frames)[1].places
+
+
+@pytest.mark.parametrize("groups", ["sequence", [1, 2], torch.arange(2)])
+def test_groups_of_another_kind_are_refused(groups):
+    with pytest.raises(ValueError, match="groups= as a function of a batch"):
+        fitted(scans(range(2)), groups=groups)
+
+
 def test_the_interval_is_students():
     from scipy import stats
 
@@ -131,3 +142,20 @@ def test_a_class_that_the_model_never_predicted_in_the_fit_gets_no_offset():
     log_q = (model + torch.tensor([1.0, 0, 0, 8])).log_softmax(1)
     offsets = label_offsets(log_q, model, torch.ones(2000))
     assert offsets[3] == 0 and (offsets[1] - offsets[0]).item() == pytest.approx(1, abs=0.15)
+
+
+def test_a_faded_scan_of_a_rare_class_is_not_pulled_to_the_fits_common_ones():
+    def points(shares, offset=0.0):
+        labels = torch.multinomial(torch.tensor(shares), 2000, True)
+        x = torch.randn(2000, 3) + 2.5 * torch.eye(3)[labels]
+        return F.pad(x, (0, 1)) + F.pad(torch.randn(2000, 1) + offset, (3, 0)), labels
+
+    network = nn.Sequential(nn.Linear(4, 3))  # Bayes' rule, which has no use for the last input
+    network[0].load_state_dict({"weight": 2.5 * torch.eye(3, 4), "bias": torch.zeros(3)})
+    batches = [points([0.6, 0.37, 0.03]) for _ in range(12)]
+    uq, _ = fitted(batches, network, "scan", config=POINTWISE)
+    x, labels = points([0.05, 0.05, 0.9], offset=2.5)
+    out = uq.predict(x)
+    uq.head.readout.shared[formulas.MIX_WEIGHT] = 0
+    assert out.trust.mean() < 0.9
+    assert nll(out.probs, labels) < 0.75 * nll(uq.predict(x).probs, labels)

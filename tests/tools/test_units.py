@@ -22,7 +22,7 @@ def units(source, loader, groups="scan"):
 @pytest.mark.parametrize("tool", [Abstention, LabelSets])
 @pytest.mark.parametrize("options", [{}, {"groups": "scans"}, {"groups": torch.arange(3)}])
 def test_the_units_must_be_named(head, tool, options):
-    with pytest.raises(ValueError, match=r"groups= to name the independent units.*\"scan\""):
+    with pytest.raises(ValueError, match=r"Expected groups=.*\"scan\""):
         tool(head).fit([blobs()], **options)
 
 

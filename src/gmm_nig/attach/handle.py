@@ -86,7 +86,8 @@ class Handle:
                 or None.
             max_batches: The most batches to read from each loader.
             groups: `groups(batch)` names the place of the batch, of each scan or of each point,
-                by numbers or by strings. By default places are told from the features.
+                by numbers or by strings. "scan" makes each scan a place. By default places are
+                told from the features.
             disturb: `disturb(batch)` returns a copy of a batch under a shift that you expect. It
                 takes half of the rehearsal.
             class_names: For the summary, the report and the tools.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from itertools import islice
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..support.points import finite, is_grid
 from ..support.trees import map_tensors
 
 Change = Callable[[Tensor], Tensor]
-Groups = Callable[[Any], Any]
+Groups = Callable[[Any], Any] | Literal["scan"]
 
 FEATURE_KEYS = "features", "labels", "groups", "host_logits", "coords", "scans", "mask"
 _SUSPECT_BATCHES = 8
@@ -72,6 +72,12 @@ class Reader:
     title: str | None = None
 
     def __post_init__(self) -> None:
+        if not (self.groups is None or callable(self.groups) or str(self.groups) == "scan"):
+            raise ValueError(
+                f"Expected groups= as a function of a batch, received {describe(self.groups)}. "
+                'Pass one such as lambda batch: batch["sequence"]; or "scan" if no two scans '
+                "show the same place."
+            )
         self._scans = 0
 
     def __iter__(self) -> Iterator[Batch]:
@@ -96,7 +102,7 @@ class Reader:
 
     def read(self, raw: Any, change: Change | None = None) -> Batch:
         """Run and check one batch."""
-        groups = None if self.groups is None else self.groups(raw)
+        groups = self.groups(raw) if callable(self.groups) else None
         (features, host_logits, layout), given, own = self.run(raw, change)
         features, device, classes = features.detach(), features.device, self.num_classes
         if (groups := own if groups is None else groups) is not None:

@@ -175,7 +175,8 @@ def collect(batches: Iterable[Batch], reader: Reader, width: int, correlation: f
             if batch.labels is not None:
                 seen = [torch.cat([*seen, digests(batch.labels, layout).cpu()])[-DIGESTS[0] :]]
             count, sized = int((sizes > 0).sum()), not math.isnan(voxel)
-            flags = [part is not None for part in (layout.coords, layout.mask, batch.groups)]
+            flags = [part is not None for part in (layout.coords, layout.mask)]
+            flags.append(batch.groups is not None or reader.groups == "scan")
             sums = count * sized, count * math.log(voxel) if sized else 0
             totals += torch.tensor([count, *sums, layout.has_neighbourhoods(), *flags]).double()
     with on_cpu():

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..attach.handle import Step
+from ..fitting.reader import Groups
 from ..prediction import Prediction, confident
 from ..support.checks import class_ids
 from ..support.precision import on_cpu
 from .source import Source, head_of
 from .tool import Tool
-from .units import Units, count
+from .units import count
 
 _STEPS = 16  # candidates for each doubling of 1 − confidence
 _START = 10 * _STEPS  # the index of the candidate 1 − risk
@@ -42,7 +43,7 @@ class Abstention(Tool):
         *,
         classes: Sequence[int | str] | None = None,
         step: Step | None = None,
-        groups: Units = None,
+        groups: Groups | None = None,
     ) -> "Abstention":
         """Find the threshold, or raise a ValueError that says how many units are needed.
 
@@ -79,7 +80,7 @@ class Abstention(Tool):
         *,
         classes: Sequence[int | str] | None = None,
         step: Step | None = None,
-        groups: Units = None,
+        groups: Groups | None = None,
     ) -> float:
         """The lowest confidence that meets the risk on this data. New data often exceeds it.
 
@@ -150,7 +151,7 @@ def shares(
     risk: float,
     classes: Sequence[Any] | None = None,
     step: Step | None = None,
-    groups: Units = None,
+    groups: Groups | None = None,
 ) -> Shares:
     """Read the loader once."""
     _check_level("risk", risk)

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..attach.handle import Step
+from ..fitting.reader import Groups
 from ..prediction import Prediction
 from .source import head_of
 from .tool import Tool
-from .units import Units, count
+from .units import count
 
 
 class LabelSets(Tool):
@@ -36,7 +37,7 @@ class LabelSets(Tool):
         coverage: float = 0.9,
         *,
         step: Step | None = None,
-        groups: Units = None,
+        groups: Groups | None = None,
     ) -> "LabelSets":
         """Find the thresholds. The other arguments are those of `Abstention.fit`."""
         if not 0 < coverage < 1:

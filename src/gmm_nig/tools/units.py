@@ -1,7 +1,7 @@
 """Labelled points, counted by the independent units that a guarantee rests on."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from ..prediction import Prediction
 from ..support.identity import digests, recognises
 from ..support.precision import on_cpu
 from .source import Source, head_of, reader_of
-
-Units = Groups | Literal["scan"] | None
 
 
 class Counts(NamedTuple):
@@ -34,18 +32,18 @@ def count(
     source: Source,
     loader: Iterable[Any],
     step: Step | None,
-    groups: Units,
+    groups: Groups | None,
     cell: Callable[[Prediction, Tensor], Tensor],
 ) -> Counts:
     """Count all ranks' labelled points by unit, and by `cell(flat prediction, labels)`."""
-    if not (callable(groups) or groups == "scan"):
+    if groups is None:
         raise ValueError(
-            f"Expected groups= to name the independent units of the guarantee, received "
-            f"{groups!r}. Pass a function that gives a batch's drive, room or site, such as "
+            "Expected groups= to name the independent units of the guarantee, received "
+            "None. Pass a function that gives a batch's drive, room or site, such as "
             'lambda batch: batch["sequence"]; or "scan" if no two scans show the same place.'
         )
     head = head_of(source)
-    reader = reader_of(source, loader, step, groups if callable(groups) else None)
+    reader = reader_of(source, loader, step, groups)
     nothing = torch.empty(0, dtype=torch.int64, device="cpu")
     tables, seen = [[nothing] * 3], [nothing]
     for batch in reader:
