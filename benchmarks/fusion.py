@@ -16,6 +16,7 @@ import real
 import torch
 from common import once, print_table, run_parts, timed
 from evidence_scores import FREQUENT
+from torch.nn.functional import normalize
 
 from gmm_nig import Fusion, Prediction, entropy
 from gmm_nig.lidar.projection import project
@@ -65,10 +66,10 @@ def summed(values, places):
     return sums[voxel[-len(places[-1]) :]]
 
 
-def answers(uq, drive):
+def answers(uq, drive, generator):
     own, ours, places, classes, moving = zip(*(seen(uq, sweep) for sweep in drive), strict=True)
     total = summed([out.probs for out in own], places)
-    errors = POSE_ERROR * torch.nn.functional.normalize(torch.randn(len(drive), 3))
+    errors = POSE_ERROR * normalize(torch.randn(len(drive), 3, generator=generator))
     faults = [
         seen(uq, s, True)[:2] if n in FAULTY else (own[n], ours[n]) for n, s in enumerate(drive)
     ]
@@ -91,10 +92,11 @@ def answers(uq, drive):
 def drives(data):
     for case in (cases.case(name, data) for name in ("mininet", "squeezeseg")):
         metrics = defaultdict(lambda: [Reliability(20, 0, rank="confidence") for _ in range(2)])
+        generator = torch.Generator().manual_seed(0)
         for held, frames in case.folds():
             uq = methods.ours(case, frames).handle
             for drive in map(real.drives(data).get, held):
-                rows, classes, moving = answers(uq, drive)
+                rows, classes, moving = answers(uq, drive, generator)
                 for name, out in rows.items():
                     for metric, truth in zip(
                         metrics[name], (classes, classes * moving), strict=True
