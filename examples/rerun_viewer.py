@@ -11,6 +11,7 @@ import argparse
 import math
 
 import rerun as rr
+import rerun.blueprint as rrb
 from matplotlib import colormaps
 
 from gmm_nig.lidar.coverage import check_coverage
@@ -39,7 +40,11 @@ def main():
     print(check_coverage(scans, segmenter.config.sensor))
 
     rr.init("gmm-nig")
-    rr.save(arguments.recording)
+    # Side by side, since in one view the labels would hide the entropy.
+    clouds = [rrb.Spatial3DView(origin=f"scan/{name}") for name in ("labels", "entropy")]
+    curve = rrb.TimeSeriesView(origin="confidence")
+    layout = rrb.Vertical(rrb.Horizontal(*clouds), curve, row_shares=[3, 1])
+    rr.save(arguments.recording, default_blueprint=rrb.Blueprint(layout, collapse_panels=True))
     classes = [
         (label, category.name, tuple(bytes.fromhex(category.colour[1:])))
         for label, category in enumerate(benchmark.categories)
